@@ -1,0 +1,50 @@
+"""One API over Megatron-Core 0.12 to 0.21. It changes nothing in the libraries that it covers.
+
+Names load on first use, so importing this package loads neither torch nor mcore.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .kernels.log_probs import token_log_probs as token_log_probs
+    from .mla import adjust_key_value_for_inference as adjust_key_value_for_inference
+    from .mla import mla_query_key_value as mla_query_key_value
+    from .optimizer import Optimizer as Optimizer
+    from .optimizer import data_parallel as data_parallel
+    from .packing import Pack as Pack
+    from .packing import hidden_states as hidden_states
+    from .parallel import group_kwargs as group_kwargs
+    from .parallel import init_parallel as init_parallel
+    from .parallel import process_groups as process_groups
+    from .schedule import forward_backward as forward_backward
+    from .specs import block_spec as block_spec
+    from .specs import transformer_config as transformer_config
+    from .versions import has_te as has_te
+    from .versions import installed as installed
+    from .versions import mcore_in as mcore_in
+    from .versions import mcore_version as mcore_version
+    from .weights import named_weights as named_weights
+    from .weights import set_latent_norm_eps as set_latent_norm_eps
+
+_EXPORTS = {
+    "kernels.log_probs": ["token_log_probs"],
+    "mla": ["adjust_key_value_for_inference", "mla_query_key_value"],
+    "optimizer": ["Optimizer", "data_parallel"],
+    "packing": ["Pack", "hidden_states"],
+    "parallel": ["group_kwargs", "init_parallel", "process_groups"],
+    "schedule": ["forward_backward"],
+    "specs": ["block_spec", "transformer_config"],
+    "versions": ["has_te", "installed", "mcore_in", "mcore_version"],
+    "weights": ["named_weights", "set_latent_norm_eps"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,0 +1,1 @@
+"""Kernels. Each Triton kernel stands beside the plain PyTorch function that it must equal."""

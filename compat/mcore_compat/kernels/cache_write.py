@@ -1,0 +1,215 @@
+"""From an attention layer's input projection to its cache: norms, RoPE and the write, fused.
+
+A cache is `[slots, key-value heads, width]`. A GQA row holds the key and then the value. An MLA
+row holds the latent and then the rotated key that all heads share. All tensors are contiguous.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from .twin import Twin
+
+
+class Placement(NamedTuple):
+    """For each token: the fp32 cosines and sines of its position, and its slot in the cache."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
+    slots: torch.Tensor
+
+
+def _rotate(first: torch.Tensor, second: torch.Tensor, at: Placement) -> torch.Tensor:
+    cos, sin = at.cos[:, None], at.sin[:, None]
+    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return rotated.to(first.dtype)
+
+
+def _write_gqa(
+    qkv: torch.Tensor,
+    q_norm: torch.Tensor | None,
+    k_norm: torch.Tensor | None,
+    eps: float,
+    at: Placement,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    """Cache the keys and values in mcore's fused `qkv`; return `[tokens, heads, width]` queries."""
+    groups, width = cache.shape[1], cache.shape[2] // 2
+    heads = qkv.view(len(qkv), groups, -1, width)
+    query, key, value = heads[:, :, :-2].flatten(1, 2), heads[:, :, -2], heads[:, :, -1]
+    if q_norm is not None:
+        query, key = F.rms_norm(query, [width], q_norm, eps), F.rms_norm(key, [width], k_norm, eps)
+    query, key = (_rotate(x[..., : width // 2], x[..., width // 2 :], at) for x in (query, key))
+    cache[at.slots] = torch.cat([key, value], dim=-1)
+    return query
+
+
+@triton.jit
+def _load_norm(
+    q_ptr: tl.tensor, k_ptr: tl.tensor, at: tl.tensor, inside: tl.tensor, is_query: tl.tensor
+) -> tl.tensor:
+    q_weight = tl.load(q_ptr + at, mask=inside, other=0.0)
+    return tl.where(is_query, q_weight, tl.load(k_ptr + at, mask=inside, other=0.0)).to(tl.float32)
+
+
+@triton.jit
+def _write_gqa_kernel(
+    qkv_ptr: tl.tensor,
+    q_norm_ptr: tl.tensor,
+    k_norm_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    """One program for each token and group: its query heads, then its key, then its value."""
+    token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    head = tl.arange(0, BLOCK_HEADS)[:, None]
+    column = tl.arange(0, BLOCK_HALF)[None, :]
+    in_half = column < HALF
+    inside = (head < QUERIES + 2) & in_half
+    is_query = head < QUERIES
+    source = qkv_ptr + ((token * GROUPS + group) * (QUERIES + 2) + head) * 2 * HALF + column
+    raw_first = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    raw_second = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+    first, second = raw_first, raw_second
+    if q_norm_ptr is not None:
+        square = tl.sum(first * first + second * second, axis=1, keep_dims=True)
+        scale = tl.rsqrt(square / (2 * HALF) + eps)
+        first *= scale * _load_norm(q_norm_ptr, k_norm_ptr, column, in_half, is_query)
+        second *= scale * _load_norm(q_norm_ptr, k_norm_ptr, HALF + column, in_half, is_query)
+    cos = tl.load(cos_ptr + token * HALF + column, mask=in_half, other=0.0)
+    sin = tl.load(sin_ptr + token * HALF + column, mask=in_half, other=0.0)
+    low = tl.where(head > QUERIES, raw_first, first * cos - second * sin)
+    high = tl.where(head > QUERIES, raw_second, second * cos + first * sin)
+
+    out = out_ptr + ((token * GROUPS + group) * QUERIES + head) * 2 * HALF + column
+    tl.store(out, low, mask=inside & is_query)
+    tl.store(out + HALF, high, mask=inside & is_query)
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    row = cache_ptr + ((slot * GROUPS + group) * 2 + head - QUERIES) * 2 * HALF + column
+    tl.store(row, low, mask=inside & ~is_query)
+    tl.store(row + HALF, high, mask=inside & ~is_query)
+
+
+def _write_gqa_triton(
+    qkv: torch.Tensor,
+    q_norm: torch.Tensor | None,
+    k_norm: torch.Tensor | None,
+    eps: float,
+    at: Placement,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    groups, width = cache.shape[1], cache.shape[2] // 2
+    queries = qkv.shape[1] // (groups * width) - 2
+    out = qkv.new_empty(len(qkv), groups * queries, width)
+    blocks = triton.next_power_of_2(queries + 2), triton.next_power_of_2(width // 2)
+    _write_gqa_kernel[len(qkv), groups](
+        qkv, q_norm, k_norm, *at, cache, out, eps, groups, queries, width // 2, *blocks, num_warps=1
+    )
+    return out
+
+
+write_gqa = Twin(_write_gqa, _write_gqa_triton)
+
+
+def _write_mla(
+    query: torch.Tensor,
+    kv: torch.Tensor,
+    kv_norm: torch.Tensor,
+    eps: float,
+    at: Placement,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    """Cache the down projection `kv`; return the rotated tail of each `[tokens, heads]` query."""
+    rank = len(kv_norm)
+    latent = F.rms_norm(kv[:, None, :rank], [rank], kv_norm, eps)
+    key, tail = kv[:, None, rank:], query[..., rank - kv.shape[1] :]
+    cache[at.slots] = torch.cat([latent, _rotate(key[..., 0::2], key[..., 1::2], at)], dim=-1)
+    return _rotate(tail[..., 0::2], tail[..., 1::2], at)
+
+
+@triton.jit
+def _rotate_pairs(
+    source: tl.tensor,
+    target: tl.tensor,
+    pair: tl.tensor,
+    inside: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    even = tl.load(source + 2 * pair, mask=inside, other=0.0).to(tl.float32)
+    odd = tl.load(source + 2 * pair + 1, mask=inside, other=0.0).to(tl.float32)
+    tl.store(target + pair, even * cos - odd * sin, mask=inside)
+    tl.store(target + HALF + pair, odd * cos + even * sin, mask=inside)
+
+
+@triton.jit
+def _write_mla_kernel(
+    query_ptr: tl.tensor,
+    kv_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    source = kv_ptr + token * (RANK + 2 * HALF)
+    row = cache_ptr + tl.load(slots_ptr + token).to(tl.int64) * (RANK + 2 * HALF)
+    column = tl.arange(0, BLOCK_RANK)
+    latent = tl.load(source + column, mask=column < RANK, other=0.0).to(tl.float32)
+    weight = tl.load(norm_ptr + column, mask=column < RANK, other=0.0).to(tl.float32)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * weight
+    tl.store(row + column, latent, mask=column < RANK)
+
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    cos = tl.load(cos_ptr + token * HALF + pair, mask=pair < HALF, other=0.0)
+    sin = tl.load(sin_ptr + token * HALF + pair, mask=pair < HALF, other=0.0)
+    _rotate_pairs(source + RANK, row + RANK, pair, pair < HALF, cos, sin, HALF)
+    head = tl.arange(0, BLOCK_HEADS)[:, None]
+    tail = query_ptr + (token * HEADS + head + 1) * WIDTH - 2 * HALF
+    out = out_ptr + (token * HEADS + head) * 2 * HALF
+    _rotate_pairs(tail, out, pair, (head < HEADS) & (pair < HALF), cos, sin, HALF)
+
+
+def _write_mla_triton(
+    query: torch.Tensor,
+    kv: torch.Tensor,
+    kv_norm: torch.Tensor,
+    eps: float,
+    at: Placement,
+    cache: torch.Tensor,
+) -> torch.Tensor:
+    tokens, heads, width = query.shape
+    sizes = heads, len(kv_norm), at.cos.shape[1]
+    out = query.new_empty(tokens, heads, 2 * at.cos.shape[1])
+    _write_mla_kernel[(tokens,)](
+        query, kv, kv_norm, *at, cache, out, eps, width, *sizes, *map(triton.next_power_of_2, sizes)
+    )
+    return out
+
+
+write_mla = Twin(_write_mla, _write_mla_triton)

@@ -1,0 +1,188 @@
+"""Attention of one new token per sequence over a paged cache (layouts: see `cache_write`)."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from .twin import Twin
+
+PAGE = 16  # Slots to a page.
+
+_HEADS_PER_PROGRAM = 16  # The fewest rows that the matrix units take.
+_PROGRAMS_TO_FILL_GPU = 512
+_MIN_SPLIT_TOKENS = 128
+_TILE_BYTES = 32768
+
+
+class Pages(NamedTuple):
+    """For each sequence: its pages in order, and how many slots it fills (0 for an idle row)."""
+
+    table: torch.Tensor
+    lengths: torch.Tensor
+
+
+def _paged_attention(
+    query: torch.Tensor, cache: torch.Tensor, pages: Pages, scale: float, value_width: int
+) -> torch.Tensor:
+    """`[sequences, heads, key width]` queries to `[sequences, heads, value_width]` outputs.
+
+    The key is the start of a cache row. If it takes the whole row (MLA), so is the value;
+    otherwise the value is the rest. Idle rows give zeros.
+    """
+    key_width = query.shape[-1]
+    positions = torch.arange(max(int(pages.lengths.max()), 1), device=query.device)
+    rows = cache[pages.table[:, positions // PAGE] * PAGE + positions % PAGE].transpose(1, 2)
+    value = rows[..., :value_width] if key_width == cache.shape[-1] else rows[..., key_width:]
+    output = F.scaled_dot_product_attention(
+        query.unflatten(1, (cache.shape[1], -1)),
+        rows[..., :key_width],
+        value,
+        attn_mask=(positions < pages.lengths[:, None])[:, None, None],
+        scale=scale,
+    )
+    return output.flatten(1, 2)
+
+
+@triton.jit
+def _attend_kernel(
+    query_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    log_sum_ptr: tl.tensor,
+    scale: tl.tensor,
+    table_stride: tl.tensor,
+    GROUPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+    LATENT: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_MAIN: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    """Some query heads of one group and sequence, over one split of its tokens.
+
+    A cache row is MAIN columns and then REST. With LATENT both are key, and MAIN is the value too.
+    """
+    group, sequence = tl.program_id(0) % GROUPS, tl.program_id(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    member = tl.program_id(0) // GROUPS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    head = (sequence * GROUPS + group) * QUERIES + member
+    main, rest = tl.arange(0, BLOCK_MAIN)[None, :], tl.arange(0, BLOCK_REST)[None, :]
+    real = (member < QUERIES)[:, None]
+    query = query_ptr + head[:, None] * (MAIN + LATENT * REST)
+    query_main = tl.load(query + main, mask=real & (main < MAIN), other=0.0)
+    if LATENT:
+        query_rest = tl.load(query + MAIN + rest, mask=real & (rest < REST), other=0.0)
+
+    length = tl.load(lengths_ptr + sequence).to(tl.int32)
+    share = tl.cdiv(length, splits * BLOCK_TOKENS) * BLOCK_TOKENS
+    stop = tl.minimum(length, (split + 1) * share)
+    peak = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    output = tl.zeros([BLOCK_HEADS, BLOCK_MAIN], tl.float32)
+    for start in range(split * share, stop, BLOCK_TOKENS):
+        token = start + tl.arange(0, BLOCK_TOKENS)
+        seen = token < stop
+        page = tl.load(table_ptr + sequence * table_stride + token // PAGE, mask=seen, other=0)
+        slot = page.to(tl.int64) * PAGE + token % PAGE
+        row = cache_ptr + (slot[:, None] * GROUPS + group) * (MAIN + REST)
+        row_main = tl.load(row + main, mask=seen[:, None] & (main < MAIN), other=0.0)
+        row_rest = tl.load(row + MAIN + rest, mask=seen[:, None] & (rest < REST), other=0.0)
+        scores = tl.dot(query_main, tl.trans(row_main), input_precision="ieee")
+        if LATENT:
+            scores += tl.dot(query_rest, tl.trans(row_rest), input_precision="ieee")
+            value = row_main
+        else:
+            value = row_rest
+        scores = tl.where(seen[None, :], scores * scale, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, axis=1)
+        output *= decay[:, None]
+        output += tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1.0)  # Only an empty split has less.
+    part = head * splits + split
+    output /= total[:, None]
+    tl.store(out_ptr + part[:, None] * MAIN + main, output, mask=real & (main < MAIN))
+    if log_sum_ptr is not None:
+        tl.store(log_sum_ptr + part, peak + tl.log2(total), mask=member < QUERIES)
+
+
+@triton.jit
+def _merge_kernel(
+    parts_ptr: tl.tensor,
+    log_sum_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    splits: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    head, split, column = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_WIDTH)
+    part = head * splits + split
+    log_sum = tl.load(log_sum_ptr + part, mask=split < splits, other=float("-inf"))
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    inside = (split < splits)[:, None] & (column < WIDTH)[None, :]
+    parts = tl.load(parts_ptr + part[:, None] * WIDTH + column[None, :], mask=inside, other=0.0)
+    merged = tl.sum(parts * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out_ptr + head * WIDTH + column, merged, mask=column < WIDTH)
+
+
+_MAX_SPLITS = 32
+
+
+def _paged_attention_triton(
+    query: torch.Tensor, cache: torch.Tensor, pages: Pages, scale: float, value_width: int
+) -> torch.Tensor:
+    sequences, heads, key_width = query.shape
+    _, groups, width = cache.shape
+    rest = width - value_width
+    block_main, block_rest = (max(16, triton.next_power_of_2(x)) for x in (value_width, rest))
+    block_tokens = min(64, max(16, _TILE_BYTES // (block_main * cache.element_size())))
+    programs = groups * triton.cdiv(heads // groups, _HEADS_PER_PROGRAM)
+    # Few sequences cannot fill the GPU, so each is cut into splits that are merged afterwards.
+    longest = pages.table.shape[1] * PAGE
+    wanted = _PROGRAMS_TO_FILL_GPU // (programs * sequences)
+    splits = max(1, min(wanted, longest // _MIN_SPLIT_TOKENS, _MAX_SPLITS))
+
+    out = query.new_empty(sequences, heads, value_width)
+    parts, log_sum = out, None
+    if splits > 1:
+        parts = query.new_empty(sequences * heads, splits, value_width, dtype=torch.float32)
+        log_sum = parts.new_empty(sequences * heads, splits)
+    _attend_kernel[programs, sequences, splits](
+        *(query, cache, *pages, parts, log_sum, scale / math.log(2), pages.table.stride(0)),
+        GROUPS=groups,
+        QUERIES=heads // groups,
+        MAIN=value_width,
+        REST=rest,
+        LATENT=key_width == width,
+        PAGE=PAGE,
+        BLOCK_HEADS=_HEADS_PER_PROGRAM,
+        BLOCK_MAIN=block_main,
+        BLOCK_REST=block_rest,
+        BLOCK_TOKENS=block_tokens,
+        num_warps=4,
+        num_stages=2,
+    )
+    if splits > 1:
+        _merge_kernel[(sequences * heads,)](
+            parts, log_sum, out, splits, value_width, _MAX_SPLITS, block_main
+        )
+    return out
+
+
+paged_attention = Twin(_paged_attention, _paged_attention_triton)

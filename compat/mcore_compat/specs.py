@@ -1,0 +1,84 @@
+"""Transformer configs and layer specs, with Transformer Engine or without."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+
+from .parallel import process_groups
+from .versions import has_te, mcore_version
+
+_OLD_NAMES = {"original_max_position_embeddings": "max_position_embeddings"}
+
+
+def transformer_config(
+    *, dtype: torch.dtype, use_te: bool | None = None, **fields: Any
+) -> TransformerConfig:
+    """A config for the current parallel layout, from fields named as in the newest release.
+
+    `multi_latent_attention=True` gives an `MLATransformerConfig`. `use_te` defaults to whether
+    Transformer Engine is installed. Packs of any length pass between pipeline stages.
+    """
+    if use_te is None:
+        use_te = has_te()
+    elif use_te and not has_te():
+        raise ImportError("Transformer Engine was asked for, but is not installed.")
+    groups = process_groups()
+    kind = MLATransformerConfig if fields.get("multi_latent_attention") else TransformerConfig
+    known = {field.name for field in dataclasses.fields(kind)}
+    fields = {
+        name if name in known else _OLD_NAMES.get(name, name): value
+        for name, value in fields.items()
+    }
+    if unknown := sorted(fields.keys() - known):
+        raise ValueError(f"{kind.__name__} of megatron-core {mcore_version()} has no {unknown}.")
+    defaults = {
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "tensor_model_parallel_size": groups.tp.size(),
+        "pipeline_model_parallel_size": groups.pp.size(),
+        "context_parallel_size": groups.cp.size(),
+        "expert_model_parallel_size": groups.ep.size(),
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_grouped_gemm": use_te and bool(fields.get("num_moe_experts")),
+    }
+    config = kind(**{**defaults, **fields})
+    # A field only in newer releases; `block_spec` reads it on all.
+    config.transformer_impl = "transformer_engine" if use_te else "local"
+    return config
+
+
+class DirectQueryMLA(MLASelfAttention):
+    """MLA with no query LoRA rank, and so no query norm, as DeepSeek defines it.
+
+    From 0.19, `qk_layernorm` puts a norm in front of `linear_q_proj` whatever the spec says.
+    """
+
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        return vars(submodules) | {"q_layernorm": IdentityOp}
+
+
+def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+    """This pipeline stage's layers (dense or MoE, GQA or MLA) for a `transformer_config`."""
+    spec = get_gpt_decoder_block_spec(
+        config,
+        use_transformer_engine=config.transformer_impl == "transformer_engine",
+        normalization=config.normalization,
+    )
+    if config.transformer_impl == "local":
+        # Older releases choose the final norm before they look at `normalization`.
+        spec.layer_norm = spec.layer_specs[0].submodules.input_layernorm
+    if config.multi_latent_attention and config.q_lora_rank is None:
+        for layer in spec.layer_specs:
+            layer.submodules.self_attention.module = DirectQueryMLA
+    return spec

@@ -1,0 +1,36 @@
+"""The `mcore-patches` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+
+from mcore_compat import installed
+
+from . import status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="mcore-patches", description="Megatron-Core patches.")
+    commands = parser.add_subparsers(required=True, dest="command")
+    summary = "show the versions found and each patch's state; exit 1 if a patch failed"
+    commands.add_parser("status", help=summary).add_argument("--json", action="store_true")
+    args = parser.parse_args(argv)
+
+    warnings.filterwarnings("ignore", module="megatron")
+    with redirect_stdout(sys.stderr):  # Some releases print while they load.
+        patches = status(load=True)
+    if args.json:
+        print(json.dumps({"versions": installed(), "patches": [*map(asdict, patches)]}, indent=2))
+    else:
+        for package, version in installed().items():
+            print(f"{package:<20}{version or 'not installed'}")
+        print()
+        for patch in patches:
+            print(f"{patch.name:<28}{patch.state:<9}{patch.reason}")
+    return int(any(patch.state == "failed" for patch in patches))

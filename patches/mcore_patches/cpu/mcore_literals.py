@@ -1,0 +1,51 @@
+"""mcore writes `device="cuda"` in many places, so its modules get a view of torch that redirects it.
+
+Wrapping torch's own factories would break `with torch.device(...)` and TorchScript for all code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..engine import Edits
+
+_FACTORIES = ("arange", "as_tensor", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    if str(kwargs.get("device")).startswith("cuda"):
+        kwargs["device"] = "cpu"
+    kwargs.pop("pin_memory", None)
+    return factory(*args, **kwargs)
+
+
+class _DeviceType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.device)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+        is_cuda = args and str(args[0]).startswith("cuda")
+        return torch.device("cpu") if is_cuda else torch.device(*args, **kwargs)
+
+
+class _Torch(ModuleType):
+    device = _DeviceType("device", (), {})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+_TORCH = _Torch("torch")
+vars(_TORCH).update({name: partial(_on_cpu, getattr(torch, name)) for name in _FACTORIES})
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    if vars(module).get("torch") is torch:
+        edits.set(module, "torch", _TORCH)
+    if module.__name__ == "megatron.core.tensor_parallel.random":
+        edits.wrap(module, "_set_cuda_rng_state", lambda _, state, **kw: torch.set_rng_state(state))

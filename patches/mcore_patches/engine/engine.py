@@ -1,0 +1,183 @@
+"""Decides when each patch applies, and keeps its state."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NoReturn
+
+from .edits import Edits
+from .import_hook import ImportHook
+from .patch import Patch, State, Status
+
+SKIP_VARIABLE = "MCORE_PATCHES_SKIP"
+_MCORE = "megatron.core"
+
+
+def installed_engine() -> Any:
+    """The engine of an earlier import of this package, if `sys.modules` has since lost that."""
+    hooks = (getattr(finder, "mcore_patches_watcher", None) for finder in sys.meta_path)
+    return next(filter(None, hooks), None)
+
+
+def _covers(patch: Patch, module_name: str) -> bool:
+    below = patch.submodules and module_name.startswith(f"{patch.target}.")
+    return below or module_name == patch.target
+
+
+def _is_ready(module: object) -> bool:
+    spec = getattr(module, "__spec__", None)
+    return module is not None and not getattr(spec, "_initializing", False)
+
+
+class Engine:
+    """Owns a list of patches and the one import hook that applies them."""
+
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self._patches = {patch.name: patch for patch in patches}
+        self._required: set[str] = set()
+        self._outcomes: dict[str, tuple[State, str]] = {}
+        self._ledgers: dict[tuple[str, str], Edits] = {}  # By patch and module, oldest first.
+        self._hook = ImportHook(self)
+        self._lock = threading.RLock()
+        self._version_checked = False
+
+    @property
+    def _active(self) -> bool:
+        return self._hook in sys.meta_path
+
+    def require(self, patches: Iterable[Patch]) -> None:
+        """Add patches that the skip list cannot leave out, and apply everything."""
+        for patch in patches:
+            self._patches.setdefault(patch.name, patch)
+            self._required.add(patch.name)
+        self.apply()
+
+    def apply(self) -> None:
+        if not self._active:
+            self._outcomes = dict.fromkeys(self._skip_list(), ("skipped", f"in {SKIP_VARIABLE}"))
+            sys.meta_path.insert(0, self._hook)
+        for name, module in list(sys.modules.items()):
+            if self.watches(name) and _is_ready(module):
+                self._patch(name)
+
+    def undo(self) -> None:
+        with self._lock:
+            for key in reversed(list(self._ledgers)):
+                self._ledgers[key].revert()
+                del self._ledgers[key]
+                self._outcomes[key[0]] = "skipped", "undone"
+            self._outcomes = dict.fromkeys(self._patches, ("skipped", "undone"))
+            if self._active:
+                sys.meta_path.remove(self._hook)
+
+    def status(self, *, load: bool = False) -> list[Status]:
+        if self._active:
+            self.apply()  # For targets that were half imported when the hook went in.
+        if load:
+            for patch in list(self._patches.values()):
+                if patch.name not in self._outcomes:
+                    self._load(patch)
+        return [self._report(patch) for patch in self._patches.values()]
+
+    def watches(self, module_name: str) -> bool:
+        return module_name == _MCORE or any(_covers(p, module_name) for p in self._patches.values())
+
+    def loaded(self, module_name: str) -> None:
+        """The module's code has just run, maybe for the second time: earlier edits are gone."""
+        for key in [key for key in self._ledgers if key[1] == module_name]:
+            del self._ledgers[key]
+        if self._active:
+            self._patch(module_name)
+
+    def _skip_list(self) -> set[str]:
+        names = set(os.environ.get(SKIP_VARIABLE, "").replace(",", " ").split())
+        optional = self._patches.keys() - self._required
+        if unknown := names - optional - {"all"}:
+            warnings.warn(
+                f"{SKIP_VARIABLE} names no patch: {sorted(unknown)}. Known: {sorted(optional)}.",
+                stacklevel=2,
+            )
+        return optional if "all" in names else names & optional
+
+    def _load(self, patch: Patch) -> None:
+        try:
+            import_module(patch.target)
+        except Exception as error:
+            missing = isinstance(error, ModuleNotFoundError) and error.name
+            if missing and f"{patch.target}.".startswith(f"{missing}."):
+                self._outcomes[patch.name] = "skipped", f"{missing} is not installed"
+            else:
+                self._outcomes[patch.name] = "failed", f"{patch.target} fails to import: {error!r}"
+
+    def _patch(self, module_name: str) -> None:
+        if module_name == _MCORE:
+            self._check_version()
+        for patch in list(self._patches.values()):
+            if not _covers(patch, module_name):
+                continue
+            # Patches may import, so they run outside the lock, which only hands out the work.
+            with self._lock:
+                state, _ = self._outcomes.get(patch.name, ("pending", ""))
+                if state == "skipped" or (patch.name, module_name) in self._ledgers:
+                    continue
+                edits = self._ledgers[patch.name, module_name] = Edits()
+            outcome = self._install(patch, sys.modules[module_name], edits)
+            if state != "failed":
+                self._outcomes[patch.name] = outcome
+
+    def _install(self, patch: Patch, module: ModuleType, edits: Edits) -> tuple[State, str]:
+        from mcore_compat.versions import mcore_in
+
+        try:
+            if patch.gate.probe is None:
+                if not mcore_in(patch.gate.releases):
+                    return "skipped", f"only for megatron-core {patch.gate.releases}"
+            elif not patch.gate.probe(module):
+                return "skipped", "this installation does not have the fault"
+            patch.install(module, edits)
+        except Exception as error:
+            edits.revert()
+            self._guard(patch, module, edits, error)
+            return "failed", repr(error)
+        return "applied", patch.reason
+
+    def _guard(self, patch: Patch, module: ModuleType, edits: Edits, error: Exception) -> None:
+        """A job that never builds the affected layer goes on; one that does must not train wrong."""
+        message = (
+            f"The patch {patch.name} could not be applied ({error!r}). It is needed because: "
+            f"{patch.reason} To go on without it, set {SKIP_VARIABLE}={patch.name}."
+        )
+
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise RuntimeError(message) from error
+
+        if layer := getattr(module, patch.layer or "", None):
+            edits.set(layer, "__init__", refuse)
+        else:
+            warnings.warn(message, stacklevel=2)
+
+    def _check_version(self) -> None:
+        from mcore_compat.versions import TESTED, mcore_in, mcore_version
+
+        if not self._version_checked and not mcore_in(TESTED):
+            warnings.warn(
+                f"megatron-core {mcore_version()} is untested (tested: {TESTED}). "
+                "Patches apply where their probes find the fault.",
+                stacklevel=2,
+            )
+        self._version_checked = True
+
+    def _report(self, patch: Patch) -> Status:
+        waiting: tuple[State, str] = "pending", f"waits for the import of {patch.target}"
+        state, reason = self._outcomes.get(patch.name, waiting)
+        edits = self._ledgers.get((patch.name, patch.target))
+        if edits and (bypassing := edits.bypassing_subclasses()):
+            reason += f" Not covered, as they override it: {', '.join(bypassing)}."
+        about = patch.kind, patch.target, patch.gate.releases, patch.needs, patch.upstream
+        return Status(patch.name, state, reason, *about)

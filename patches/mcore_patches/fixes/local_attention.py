@@ -1,0 +1,124 @@
+"""mcore's attention without Transformer Engine refuses packed input, and cannot be built for MLA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+from mcore_compat.probes import takes
+
+from ..engine import Edits, Gate, Patch
+from .source import upstream
+
+_TARGET = "megatron.core.transformer.dot_product_attention"
+
+
+def _init_with_widths(
+    init: Callable[..., None],
+    self: Any,
+    *args: Any,
+    k_channels: int | None = None,
+    v_channels: int | None = None,
+    **kwargs: Any,
+) -> None:
+    if k_channels is not None and kwargs.get("softmax_scale") is None:
+        kwargs["softmax_scale"] = k_channels**-0.5
+    init(self, *args, **kwargs)
+    if v_channels is not None:
+        self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
+
+
+def _forward(
+    forward: Callable[..., Any],
+    self: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    attn_mask_type: Any = None,
+    attention_bias: Any = None,
+    packed_seq_params: Any = None,
+) -> Any:
+    if packed_seq_params is None:
+        return forward(self, query, key, value, attention_mask, attn_mask_type, attention_bias)
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    from mcore_compat.kernels.varlen import varlen_attention
+
+    params = packed_seq_params
+    causal = "causal" in (attn_mask_type or self.attn_mask_type).name
+    _refuse_unsupported(self, params, attention_bias, causal)
+    # Alignment padding follows its sequence, so under a causal mask no real token sees it.
+    padded = params.cu_seqlens_q_padded
+    dropout = self.attention_dropout.p if self.training else 0.0
+    own_seed = dropout > 0 and not self.config.sequence_parallel
+    with get_cuda_rng_tracker().fork() if own_seed else nullcontext():
+        output = varlen_attention(
+            *(query, key, value, params.cu_seqlens_q if padded is None else padded),
+            # Callers differ on whether `max_seqlen_q` counts the padding.
+            max_length=int(params.max_seqlen_q or len(query)) if padded is None else len(query),
+            # With layer scaling, the softmax module multiplies a factor back in.
+            scale=self.softmax_scale * (self.scale_mask_softmax.scale or 1),
+            causal=causal,
+            dropout=dropout,
+        )
+    return output.flatten(1)
+
+
+def _refuse_unsupported(attention: Any, params: Any, bias: Any, causal: bool) -> None:
+    def differ(a: Any, b: Any) -> bool:
+        return a is not b and a is not None and b is not None and not a.equal(b)
+
+    unsupported = {
+        f"qkv_format={params.qkv_format!r}": params.qkv_format != "thd",
+        "an attention bias": bias is not None,
+        "a sliding window": getattr(attention.scale_mask_softmax, "window_size", None),
+        "logit soft-capping": getattr(attention, "softcap", None),
+        "a softmax offset": getattr(attention, "softmax_offset", None) is not None,
+        "separate key boundaries": differ(params.cu_seqlens_q, params.cu_seqlens_kv),
+        "padding without a causal mask": (
+            not causal and differ(params.cu_seqlens_q, params.cu_seqlens_q_padded)
+        ),
+    }
+    if found := [feature for feature, present in unsupported.items() if present]:
+        raise NotImplementedError(f"Packed attention with {found[0]} needs Transformer Engine.")
+
+
+def _refuses_packs(module: ModuleType) -> bool:
+    import inspect
+
+    return "assert packed_seq_params is None" in inspect.getsource(module.DotProductAttention)
+
+
+def _install_widths(module: ModuleType, edits: Edits) -> None:
+    edits.wrap(module.DotProductAttention, "__init__", _init_with_widths)
+
+
+def _install_packs(module: ModuleType, edits: Edits) -> None:
+    edits.wrap(module.DotProductAttention, "forward", _forward)
+
+
+PATCHES = (
+    Patch(
+        name="local_attention_packed",
+        kind="fix",
+        target=_TARGET,
+        gate=Gate(">=0.12", _refuses_packs),
+        reason="Attention without Transformer Engine refuses packed sequences.",
+        install=_install_packs,
+        upstream=upstream("0.21.0", _TARGET),
+        layer="DotProductAttention",
+    ),
+    Patch(
+        name="local_attention_mla",
+        kind="fix",
+        target=_TARGET,
+        gate=Gate(">=0.12", lambda module: not takes(module.DotProductAttention, "k_channels")),
+        reason="Attention without Transformer Engine rejects the head widths that MLA passes.",
+        install=_install_widths,
+        upstream=upstream("0.21.0", _TARGET),
+        layer="DotProductAttention",
+    ),
+)

@@ -1,0 +1,64 @@
+"""Names that mcore uses unconditionally, but binds properly only where Transformer Engine is."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from mcore_compat.probes import mentions
+
+from ..engine import Edits, Gate, Patch
+from .source import upstream
+
+_MLA = "megatron.core.transformer.multi_latent_attention"
+_MOE = "megatron.core.transformer.moe.moe_utils"
+
+
+def _mistakes_te_for_present(module: ModuleType) -> bool:
+    return getattr(module, "HAVE_TE", False) and sys.modules.get("transformer_engine") is None
+
+
+def _gemm_is_unbound(module: ModuleType) -> bool:
+    gating = getattr(module, "RouterGatingLinearFunction", None)
+    used = gating is not None and mentions(gating.forward, "te_general_gemm")
+    return used and not hasattr(module, "te_general_gemm")
+
+
+def _install_placeholder(module: ModuleType, edits: Edits) -> None:
+    edits.set(module, "QuantizedTensor", type("QuantizedTensor", (), {}))
+
+
+PATCHES = (
+    Patch(
+        name="mla_te_flag",
+        kind="fix",
+        target=_MLA,
+        gate=Gate(">=0.14,<0.17", _mistakes_te_for_present),
+        reason="MLA takes an absent Transformer Engine for present, and cannot be built.",
+        install=lambda module, edits: edits.set(module, "HAVE_TE", False),
+        upstream=upstream("0.16.1", _MLA),
+        needs=("no Transformer Engine",),
+        layer="MLASelfAttention",
+    ),
+    Patch(
+        name="mla_quantized_tensor",
+        kind="fix",
+        target=_MLA,
+        gate=Gate(">=0.20", lambda module: getattr(module, "QuantizedTensor", object) is None),
+        reason="Without Transformer Engine, MLA's forward pass calls isinstance with None.",
+        install=_install_placeholder,
+        upstream=upstream("0.21.0", _MLA),
+        needs=("no Transformer Engine",),
+        layer="MLASelfAttention",
+    ),
+    Patch(
+        name="router_gemm",
+        kind="fix",
+        target=_MOE,
+        gate=Gate(">=0.13,<0.17", _gemm_is_unbound),
+        reason="Without Transformer Engine, the MoE router raises NameError.",
+        install=lambda module, edits: edits.set(module, "te_general_gemm", None),
+        upstream=upstream("0.16.1", _MOE),
+        needs=("no Transformer Engine",),
+    ),
+)

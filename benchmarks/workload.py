@@ -1,0 +1,49 @@
+"""The model, prompts and reward of the standard step."""
+
+import json
+import zlib
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 32, 8, 128, 256
+
+QWEN3_06B = Qwen3Config(
+    vocab_size=151_936,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    tie_word_embeddings=True,
+)
+
+
+def compute_score(solution_str: str, **_: object) -> float:
+    """Arbitrary, but different within a group, so that advantages are not zero."""
+    return zlib.crc32(solution_str.encode()) / 2**32
+
+
+def prepare(folder: Path) -> None:
+    """Write `model/` and `prompts.jsonl`. Token number i is the word `ti`."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(QWEN3_06B, dtype=torch.bfloat16)
+    model.save_pretrained(folder / "model")
+    del model
+    torch.cuda.empty_cache()
+
+    words = [f"t{number}" for number in range(QWEN3_06B.vocab_size - 1)] + ["<eos>"]
+    tokenizer = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "t0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", pad_token="<eos>"
+    ).save_pretrained(folder / "model")
+    with (folder / "prompts.jsonl").open("w") as file:
+        for ids in torch.randint(len(words) - 1, (8 * PROMPTS, PROMPT_TOKENS)).tolist():
+            prompt = " ".join(words[id_] for id_ in ids)
+            row = {"prompt": prompt, "data_source": "random", "reward_model": {"ground_truth": ""}}
+            print(json.dumps(row), file=file)

@@ -1,0 +1,194 @@
+"""Each Triton kernel against its PyTorch reference in fp32. With no GPU, Triton interprets them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.models import relative_error
+from torch.testing import assert_close
+
+from mcore_compat.kernels import log_probs
+from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
+from mcore_compat.kernels.experts import ExpertWeights, grouped_linear, mix_experts
+from mcore_compat.kernels.paged_attention import PAGE, Pages, paged_attention
+from mcore_compat.kernels.pointwise import rms_norm, swiglu
+from mcore_compat.kernels.sampling import draw, lowest_kept
+from mcore_compat.kernels.varlen import varlen_attention
+
+
+@pytest.fixture(autouse=True)
+def on_device(device):
+    with device:
+        yield
+
+
+@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def dtype(request):
+    return request.param
+
+
+def check(actual, expected):
+    if actual.dtype == torch.bfloat16:
+        assert relative_error(actual, expected) < 0.01
+    else:
+        assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def fp32(*tensors):
+    return [x if x is None else x.float().clone() for x in tensors]
+
+
+def placement(tokens, half, slots):
+    angles = torch.randn(tokens, half) * 3
+    return Placement(angles.cos(), angles.sin(), torch.randperm(slots)[:tokens])
+
+
+@pytest.mark.parametrize("width", [40, 1024, 2560])
+@pytest.mark.parametrize("adds", [False, True])
+def test_rms_norm(width, adds, dtype):
+    x, weight = torch.randn(3, width, dtype=dtype), torch.randn(width, dtype=dtype)
+    add = torch.randn_like(x) if adds else None
+    x32, weight32, add32 = fp32(x, weight, add)
+    check(rms_norm.triton(x, weight, 0.1, add), rms_norm.reference(x32, weight32, 0.1, add32))
+    check(x, x32)
+
+
+@pytest.mark.parametrize("width", [24, 3072])
+def test_swiglu(width, dtype):
+    x = torch.randn(3, 2 * width, dtype=dtype) * 3
+    check(swiglu.triton(x), swiglu.reference(x.float()))
+
+
+@pytest.mark.parametrize(("queries", "width", "normed"), [(2, 128, True), (7, 24, False)])
+def test_write_gqa(queries, width, normed, dtype):
+    qkv = torch.randn(5, 3 * (queries + 2) * width, dtype=dtype)
+    norms = torch.randn(2, width, dtype=dtype) if normed else (None, None)
+    at, cache = placement(5, width // 2, 32), torch.randn(32, 3, 2 * width, dtype=dtype)
+    (cache32,) = fp32(cache)
+    expected = write_gqa.reference(*fp32(qkv, *norms), 0.1, at, cache32)
+    check(write_gqa.triton(qkv, *norms, 0.1, at, cache), expected)
+    check(cache, cache32)
+
+
+@pytest.mark.parametrize(("heads", "rank", "rope"), [(16, 512, 64), (3, 40, 12)])
+def test_write_mla(heads, rank, rope, dtype):
+    shapes = (5, heads, 24 + rope), (5, rank + rope), (rank,)
+    inputs = [torch.randn(shape, dtype=dtype) for shape in shapes]
+    at, cache = placement(5, rope // 2, 32), torch.randn(32, 1, rank + rope, dtype=dtype)
+    (cache32,) = fp32(cache)
+    expected = write_mla.reference(*fp32(*inputs), 0.1, at, cache32)
+    check(write_mla.triton(*inputs, 0.1, at, cache), expected)
+    check(cache, cache32)
+
+
+@pytest.mark.parametrize("longest", [100, 700], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("heads", "groups", "key", "value", "row"),
+    [(4, 2, 128, 128, 256), (7, 1, 24, 24, 48), (20, 1, 576, 512, 576), (4, 1, 48, 40, 48)],
+    ids=["gqa", "gqa-odd", "mla", "mla-odd"],
+)
+def test_paged_attention(heads, groups, key, value, row, longest, dtype):
+    lengths, per_row = torch.tensor([longest, 0, 1, 65]), longest // PAGE + 1
+    pages = Pages(torch.randperm(4 * per_row).view(4, per_row).int(), lengths)
+    query = torch.randn(4, heads, key, dtype=dtype)
+    cache = torch.randn(4 * per_row * PAGE, groups, row, dtype=dtype)
+    expected = paged_attention.reference(*fp32(query, cache), pages, 2 * key**-0.5, value)
+    check(paged_attention.triton(query, cache, pages, 2 * key**-0.5, value), expected)
+
+
+@pytest.mark.parametrize(("tokens", "fan_out"), [(3, 2), (90, 3), (20, 1)])
+def test_grouped_linear(tokens, fan_out, dtype):
+    x = torch.randn(tokens, 136, dtype=dtype)
+    weights = [torch.randn(72, 136, dtype=dtype) / 8 for _ in range(5)]
+    experts, order = torch.randint(1, 4, (tokens * fan_out,)).sort()
+    bounds = torch.searchsorted(experts, torch.arange(6), out_int32=True)
+    expected = grouped_linear.reference(x.float(), ExpertWeights(fp32(*weights)), order, bounds)
+    check(grouped_linear.triton(x, ExpertWeights(weights), order, bounds), expected)
+
+
+def test_mix_experts_equals_a_loop_over_tokens():
+    x, gates, chosen = torch.randn(6, 16), torch.rand(6, 2), torch.rand(6, 4).topk(2).indices
+    up, down = torch.randn(4, 24, 16) / 4, torch.randn(4, 16, 12) / 4
+    expected = torch.zeros_like(x)
+    for token, place in torch.ones(6, 2).nonzero().tolist():
+        gate, linear = (up[chosen[token, place]] @ x[token]).chunk(2)
+        expected[token] += (
+            gates[token, place] * down[chosen[token, place]] @ (F.silu(gate) * linear)
+        )
+    check(mix_experts(x, chosen, gates, ExpertWeights(up), ExpertWeights(down)), expected)
+
+
+@pytest.mark.parametrize("vocabulary", [12, 10_000])
+@pytest.mark.parametrize(("top_k", "top_p"), [(-1, 1.0), (5, 1.0), (-1, 0.7), (1, 1.0)])
+def test_draw(vocabulary, top_k, top_p):
+    logits, uniform = torch.randn(24, vocabulary) * 4, torch.rand(24)
+    uniform[0] = 0.0
+    floor = lowest_kept(logits, 0.8, top_k, top_p)
+    tokens, scores = draw.triton(logits, 0.8, floor, uniform)
+    expected_tokens, expected_scores = draw.reference(logits, 0.8, floor, uniform)
+    assert tokens.equal(expected_tokens)
+    check(scores, expected_scores)
+
+
+def test_the_largest_uniform_draws_no_token_that_was_cut():
+    logits = torch.randn(16, 10_000)
+    floor = lowest_kept(logits, 1.0, 3, 1.0)
+    for twin in (draw.triton, draw.reference):
+        tokens, _ = twin(logits, 1.0, floor, torch.full([16], 1 - 2**-24))
+        assert (logits[range(16), tokens] >= floor).all()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(7, 1.0), (-1, 0.6), (20, 0.8), (1, 0.5), (99, 0.01)])
+def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    logits = torch.randn(30, 50) * 2
+    cut = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k % 51)(None, logits / 1.3))
+    assert (logits >= lowest_kept(logits, 1.3, top_k, top_p)[:, None]).equal(cut.isfinite())
+
+
+@pytest.mark.parametrize("vocabulary", [12, 9000])
+def test_log_prob_kernels(vocabulary, dtype):
+    inputs = torch.randn(5, vocabulary) * 6 + 30, torch.randint(vocabulary, (5,)), 0.6
+    stats = log_probs.row_stats.reference(*inputs)
+    check(log_probs.row_stats.triton(*inputs), stats)
+    grads = torch.randn(5, 2)
+    expected = log_probs.logit_grads.reference(*inputs, stats, grads, torch.float32)
+    check(log_probs.logit_grads.triton(*inputs, stats, grads, dtype), expected)
+
+
+def test_token_log_probs_equal_autograd_on_whole_logits(dtype, device, monkeypatch):
+    monkeypatch.setitem(log_probs._CHUNK_LOGITS, device.type, 1)
+    ours = [(torch.randn(rows, 32) / 2).to(dtype).requires_grad_() for rows in (300, 50)]
+    theirs = [x.detach().float().requires_grad_() for x in ours]
+    targets, weights = torch.randint(50, (300,)), torch.randn(2, 300)
+    actual = torch.stack(log_probs.token_log_probs(*ours, targets, 1.5))
+    policy = torch.distributions.Categorical(logits=theirs[0] @ theirs[1].T / 1.5)
+    expected = torch.stack([policy.log_prob(targets), policy.entropy()])
+    check(actual, expected)
+    (actual * weights).sum().backward()
+    (expected * weights).sum().backward()
+    for x, y in zip(ours, theirs, strict=True):
+        check(x.grad, y.grad)
+
+
+@pytest.mark.parametrize(("groups", "key", "value"), [(2, 128, 128), (4, 192, 128), (1, 20, 12)])
+@pytest.mark.parametrize("causal", [True, False])
+def test_varlen_attention_equals_a_masked_softmax(groups, key, value, causal, dtype):
+    lengths = torch.tensor([5, 130, 1, 5, 0, 64])
+    shapes = (205, 4, key), (205, groups, key), (205, groups, value)
+    ours = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    theirs = [x.detach().float().requires_grad_() for x in ours]
+    owner = torch.arange(6).repeat_interleave(lengths)
+    visible = (owner[:, None] == owner).tril(0 if causal else 205)
+    q, k, v = (x.repeat_interleave(4 // x.shape[1], dim=1).transpose(0, 1) for x in theirs)
+    scores = (q @ k.mT * 0.1).masked_fill(~visible, -torch.inf)
+    expected = (scores.softmax(-1) @ v).transpose(0, 1)
+    actual = varlen_attention(
+        *ours, F.pad(lengths.cumsum(0), (1, 0)), 130, scale=0.1, causal=causal
+    )
+    check(actual.detach(), expected.detach())
+    weights = torch.randn_like(expected)
+    (actual * weights).sum().backward()
+    (expected * weights).sum().backward()
+    for x, y in zip(ours, theirs, strict=True):
+        check(x.grad, y.grad)

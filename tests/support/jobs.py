@@ -1,0 +1,65 @@
+"""Jobs on the demo's task: in this process with no Ray, or through the command."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from mcore_trainer.config import read_config
+from mcore_trainer.ppo import PPO
+from mcore_trainer.train import Job
+
+ROOT = Path(__file__).parents[2]
+DEMO = ROOT / "examples/demo"
+COMMAND = [sys.executable, "-m", "mcore_trainer"]
+
+
+def prepare_demo(folder, seed=0):
+    subprocess.run([sys.executable, DEMO / "prepare.py", folder, f"--seed={seed}"], check=True)
+    return [
+        f"data.train_files={folder}/train.parquet",
+        f"data.val_files={folder}/test.parquet",
+        f"actor_rollout_ref.model.path={folder}/model",
+        f"reward.custom_reward_function.path={DEMO}/reward.py",
+        f"trainer.default_local_dir={folder}/run",
+    ]
+
+
+def local_job(overrides):
+    """The job, a worker in this process, and the PPO that drives it."""
+    from mcore_trainer.workers.worker import Worker
+
+    job = Job(read_config(DEMO / "config.yaml", overrides))
+    worker = Worker(job.config, job.steps)
+    return job, worker, PPO(job.config, worker, job.rewards, job.tokenizer, job.stop_tokens)
+
+
+def user_environment(**changes):
+    """This process's environment, less the test suite's own settings and any cluster."""
+    own = ("TRITON_INTERPRET", "RAY_ADDRESS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    return {name: value for name, value in os.environ.items() if name not in own} | changes
+
+
+def train_command(overrides, folder):
+    config = str(DEMO / "config.yaml")
+    return [*COMMAND, "train", config, *overrides, f"trainer.default_local_dir={folder}"]
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def train(overrides, folder):
+    subprocess.run(train_command(overrides, folder), check=True, env=user_environment())
+    return read_metrics(folder)
+
+
+def run_python(code, **environment):
+    """What the code prints in a new process; it must succeed."""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=user_environment(**environment)
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

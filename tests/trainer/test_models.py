@@ -1,0 +1,138 @@
+"""Loaded models against transformers."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.models import TINY, oracle, oracle_log_probs, random_sequences, relative_error
+from torch.testing import assert_close
+
+import mcore_compat
+from mcore_trainer import load_model, log_probs, save_model
+from mcore_trainer.errors import InputError
+from mcore_trainer.models import saving
+from mcore_trainer.models.names import transformers_parts
+
+pytestmark = pytest.mark.mcore
+each_model = pytest.mark.parametrize("name", TINY)
+
+
+def gradients(model):
+    """By transformers' names. An expert that no token chose may have no gradient."""
+    weights = mcore_compat.named_weights(model)
+    grads = {
+        name: torch.zeros_like(x) if x.grad is None else x.grad
+        for name, x in weights.items()
+        if x.requires_grad
+    }
+    parts = transformers_parts(grads, model.config)
+    return {name: view.reshape(shape).float().cpu() for name, (view, shape) in parts.items()}
+
+
+def oracle_gradients(model, folder):
+    """Saved as if they were weights, which gives them the names that checkpoints use."""
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    model.save_pretrained(folder)
+    return {k: v for k, v in load_file(folder / "model.safetensors").items() if "e_score" not in k}
+
+
+def both_passes(folder, scratch, **options):
+    sequences = random_sequences(7, 32, 2, 19, 7)
+    weights = torch.randn(sum(len(sequence) - 1 for sequence in sequences))
+    model, reference = load_model(folder, **options), oracle(folder)
+    actual = torch.cat(log_probs(model, sequences)).cpu()
+    expected = torch.cat([oracle_log_probs(reference, sequence) for sequence in sequences])
+    (actual @ weights).backward()
+    (expected @ weights).backward()
+    return (
+        actual.detach(),
+        expected.detach(),
+        gradients(model),
+        oracle_gradients(reference, scratch),
+    )
+
+
+@each_model
+def test_log_probs_and_gradients_equal_transformers(name, checkpoint, tmp_path):
+    actual, expected, grads, expected_grads = both_passes(checkpoint(name), tmp_path)
+    assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert_close(grads, expected_grads, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
+@pytest.mark.parametrize(
+    "recompute",
+    [
+        {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+        {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
+    ],
+    ids=["full", "core"],
+)
+def test_recompute_keeps_the_gradients(name, recompute, checkpoint, tmp_path):
+    _, _, grads, expected_grads = both_passes(checkpoint(name), tmp_path, **recompute)
+    assert_close(grads, expected_grads, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mla", "mla_direct_query"])
+@pytest.mark.parametrize("use_te", [False, pytest.param(True, marks=pytest.mark.te)])
+def test_bf16_is_as_close_to_fp32_as_transformers_own_bf16(name, use_te, checkpoint, tmp_path):
+    folder = checkpoint(name)
+    state = torch.get_rng_state()
+    actual, expected, grads, expected_grads = both_passes(
+        folder, tmp_path / "fp32", dtype=torch.bfloat16, use_te=use_te
+    )
+    torch.set_rng_state(state)
+    sequences = random_sequences(7, 32, 2, 19, 7)
+    peer = oracle(folder).bfloat16()
+    peer_log_probs = torch.cat([oracle_log_probs(peer, x) for x in sequences]).float()
+    (peer_log_probs @ torch.randn(len(expected))).backward()
+    peer_grads = oracle_gradients(peer, tmp_path / "bf16")
+    assert relative_error(actual, expected) < 2 * relative_error(peer_log_probs.detach(), expected)
+    worst = max(relative_error(peer_grads[key], grad) for key, grad in expected_grads.items())
+    assert max(relative_error(grads[key], x) for key, x in expected_grads.items()) < 2 * worst
+
+
+@each_model
+def test_sequences_of_a_pack_do_not_see_each_other(name, checkpoint):
+    model, sequences = load_model(checkpoint(name)), random_sequences(9, 5, 1, 12)
+    before = log_probs(model, sequences)
+    after = log_probs(model, [*random_sequences(14), *sequences[1:]])
+    assert [len(x) for x in before] == [8, 4, 0, 11]
+    assert_close(before[1:], after[1:], atol=1e-5, rtol=1e-5)
+
+
+@each_model
+def test_saving_gives_back_the_checkpoint(name, checkpoint, tmp_path):
+    save_model(load_model(checkpoint(name)), tmp_path)
+    saved, original = (load_file(x / "model.safetensors") for x in (tmp_path, checkpoint(name)))
+    assert_close(saved, original, atol=0, rtol=0)
+    (sequence,) = random_sequences(40)
+    assert_close(*(oracle_log_probs(oracle(x), sequence) for x in (tmp_path, checkpoint(name))))
+
+
+def test_shards_replace_an_earlier_model_and_load_again(checkpoint, tmp_path, monkeypatch):
+    model, (sequence,) = load_model(checkpoint("mla_moe")), random_sequences(20)
+    save_model(model, tmp_path)
+    with torch.no_grad():
+        model.output_weight.mul_(2)
+    monkeypatch.setattr(saving, "SHARD_BYTES", 60_000)
+    save_model(model, tmp_path)
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 3
+    expected = log_probs(model, [sequence])[0].cpu()
+    assert_close(oracle_log_probs(oracle(tmp_path), sequence), expected, atol=1e-4, rtol=1e-4)
+    assert_close(log_probs(load_model(tmp_path), [sequence])[0].cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("sequence", "message"),
+    [
+        (torch.tensor([3, 97]), "Token 97 is outside"),
+        (torch.tensor([-100, 3]), "Token -100 is outside"),
+        (torch.tensor([[1, 2]]), "Sequence 0 is not"),
+        (torch.tensor([1.0, 2.0]), "Sequence 0 is not"),
+        (torch.tensor([], dtype=torch.long), "Sequence 0 is not"),
+    ],
+)
+def test_bad_sequences_are_named(sequence, message, checkpoint):
+    with pytest.raises(InputError, match=message):
+        log_probs(load_model(checkpoint("llama")), [sequence])

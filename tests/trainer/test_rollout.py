@@ -1,0 +1,134 @@
+"""The sampler against the learner and against transformers."""
+
+import pytest
+import torch
+from support.models import TINY, oracle, random_sequences
+from torch.testing import assert_close
+
+from mcore_trainer import load_model, log_probs
+from mcore_trainer.errors import InputError
+from mcore_trainer.rollout.engine import Engine
+from mcore_trainer.rollout.interface import Sampling
+
+pytestmark = pytest.mark.mcore
+STOPS = frozenset({1, 2, 3})
+
+
+def prompts_of(*lengths):
+    return [sequence.tolist() for sequence in random_sequences(*lengths)]
+
+
+def sampler_and_learner(model, engine, prompts, n, sampling):
+    completions = engine.generate(prompts, n, sampling)
+    repeated = [prompt for prompt in prompts for _ in range(n)]
+    sequences = [torch.tensor(p + c.tokens) for p, c in zip(repeated, completions, strict=True)]
+    with torch.no_grad():
+        scored = log_probs(model, sequences, sampling.temperature or 1.0)
+    learner = torch.cat([x[len(p) - 1 :] for p, x in zip(repeated, scored, strict=True)])
+    return torch.tensor([x for c in completions for x in c.log_probs]), learner.cpu()
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0.6}, {"temperature": 1.5, "top_p": 0.8}, {"top_k": 5, "top_p": 0.9}],
+    ids=["0.6", "1.5-top-p", "top-k"],
+)
+def test_sampler_records_the_learners_log_probs(name, options, checkpoint):
+    model = load_model(checkpoint(name))
+    engine = Engine(model, max_length=64, max_sequences=5)
+    sampling = Sampling(24, stop_tokens=STOPS, **options)
+    pair = sampler_and_learner(model, engine, prompts_of(1, 17, 16, 35), 3, sampling)
+    assert_close(*pair, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_greedy_equals_transformers(name, checkpoint):
+    prompts, reference = prompts_of(3, 20), oracle(checkpoint(name))
+    engine = Engine(load_model(checkpoint(name)), max_length=40)
+    completions = engine.generate(prompts, 1, Sampling(20, 0.0, stop_tokens=frozenset({1})))
+    for prompt, completion in zip(prompts, completions, strict=True):
+        ids = torch.tensor([prompt])
+        mask = torch.ones_like(ids)
+        expected = reference.generate(ids, attention_mask=mask, max_new_tokens=20, do_sample=False)
+        assert prompt + completion.tokens == expected[0].tolist()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
+def test_rollouts_follow_the_weights_with_no_sync(name, checkpoint):
+    model = load_model(checkpoint(name))
+    engine, prompts = Engine(model, max_length=32), prompts_of(5, 20)
+    before = engine.generate(prompts, 1, Sampling(8, 0.0))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    assert engine.generate(prompts, 1, Sampling(8, 0.0)) != before
+    assert_close(
+        *sampler_and_learner(model, engine, prompts, 1, Sampling(8, 0.0)), atol=1e-4, rtol=0
+    )
+
+
+def test_a_small_cache_changes_nothing(checkpoint, monkeypatch):
+    model, prompts = load_model(checkpoint("qwen3")), prompts_of(30, 7, 18, 25, 2)
+    roomy = Engine(model, max_length=80).generate(prompts, 3, Sampling(50, 0.0))
+    monkeypatch.setattr(Engine, "_count_pages", lambda *args: 9)
+    tight = Engine(model, max_length=80).generate(prompts, 3, Sampling(50, 0.0))
+    assert [x.tokens for x in tight] == [x.tokens for x in roomy]
+
+
+def test_responses_end_at_the_first_stop_token_or_the_limit(checkpoint):
+    engine = Engine(load_model(checkpoint("llama")), max_length=40, max_sequences=16)
+    completions = engine.generate(prompts_of(4, 9), 40, Sampling(30, 2.0, stop_tokens=STOPS))
+    assert len({len(x.tokens) for x in completions}) > 10
+    for completion in completions:
+        assert STOPS.isdisjoint(completion.tokens[:-1])
+        assert completion.tokens[-1] in STOPS or len(completion.tokens) == 30
+
+
+def test_each_prompt_is_prefilled_once(checkpoint, monkeypatch):
+    engine = Engine(load_model(checkpoint("mla")), max_length=40, max_sequences=4)
+    prefill, seen = engine.runner.prefill, []
+    monkeypatch.setattr(engine.runner, "prefill", lambda x: (seen.extend(x), prefill(x)))
+    prompts = prompts_of(20, 9, 17)
+    engine.generate(prompts, 6, Sampling(10))
+    assert [tokens for tokens, _ in seen] == [prompt[:-1] for prompt in prompts]
+
+
+def test_samples_follow_the_models_distribution(checkpoint):
+    prompt, count = prompts_of(6)[0], 4000
+    logits = oracle(checkpoint("llama"))(torch.tensor([prompt])).logits[0, -1].detach()
+    best = (logits / 0.7).topk(8)
+    engine = Engine(load_model(checkpoint("llama")), max_length=8, max_sequences=1000)
+    drawn = [x.tokens[0] for x in engine.generate([prompt], count, Sampling(1, 0.7, top_k=8))]
+    observed = torch.tensor([drawn.count(token) for token in best.indices.tolist()])
+    expected = best.values.softmax(0) * count
+    assert observed.sum() == count
+    assert ((observed - expected) ** 2 / expected).sum() < 30  # Chi-squared, 7 degrees: p = 1e-4.
+
+
+def test_faults_are_named(checkpoint):
+    model = load_model(checkpoint("llama"))
+    with pytest.raises(InputError, match="gpu_memory_utilization"):
+        Engine(model, max_length=64, memory_fraction=1e-9)
+    engine = Engine(model, max_length=16)
+    with pytest.raises(InputError, match="9 tokens; 1 to 8 fit"):
+        engine.generate(prompts_of(9), 1, Sampling(8))
+    with torch.no_grad():
+        model.output_weight[5] = torch.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        engine.generate([[4, 2]], 1, Sampling(8))
+    model.output_weight.data = model.output_weight.data.clone()
+    with pytest.raises(RuntimeError, match="weights moved"):
+        engine.generate([[4, 2]], 1, Sampling(8))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TINY)
+def test_graphs_equal_eager_decoding_and_track_the_learner_in_bf16(name, checkpoint):
+    model, prompts = load_model(checkpoint(name), torch.bfloat16), prompts_of(1, 17, 16, 35)
+    graphed, eager = (Engine(model, max_length=64, eager=x) for x in (False, True))
+    sampling = Sampling(24, 0.8, top_p=0.9, stop_tokens=STOPS)
+    assert graphed.generate(prompts, 3, sampling) == eager.generate(prompts, 3, sampling)
+    assert graphed.runner.graph_replays > 0 == eager.runner.graph_replays
+    sampler, learner = sampler_and_learner(model, graphed, prompts, 3, sampling)
+    assert (sampler - learner).abs().median() < 0.03

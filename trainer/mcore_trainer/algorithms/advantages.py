@@ -1,0 +1,51 @@
+"""Advantage estimators. `lengths` counts the response tokens of each sample."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+
+def at_last_token(scores: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """Each sample's score on its last token, and zero on the others."""
+    return scores.new_zeros(int(lengths.sum())).index_copy_(0, lengths.cumsum(0) - 1, scores)
+
+
+def sample_sums(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    return torch.segment_reduce(values, "sum", lengths=lengths)
+
+
+def whiten(values: torch.Tensor) -> torch.Tensor:
+    if len(values) < 2:
+        raise ValueError("Whitening needs two or more response tokens in the batch.")
+    return (values - values.mean()) * torch.rsqrt(values.var() + 1e-8)
+
+
+def gae(
+    rewards: torch.Tensor, values: torch.Tensor, lengths: torch.Tensor, gamma: float, lam: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Whitened advantages, and returns."""
+
+    def ahead(x: torch.Tensor, steps: int) -> torch.Tensor:
+        return F.pad(x[steps:], (0, steps))
+
+    goes_on = 1 - at_last_token(values.new_ones(len(lengths)), lengths)
+    advantages = rewards + gamma * goes_on * ahead(values, 1) - values
+    # The recurrence a[t] += decay[t] * a[t + 1], by doubling the reach of each term.
+    decay, reach = gamma * lam * goes_on, 1
+    while reach < lengths.max():
+        advantages = advantages + decay * ahead(advantages, reach)
+        decay, reach = decay * ahead(decay, reach), 2 * reach
+    return whiten(advantages), advantages + values
+
+
+def grpo(
+    rewards: torch.Tensor, lengths: torch.Tensor, group_size: int, divide_by_std: bool
+) -> torch.Tensor:
+    """Each sample's reward against its group's. Groups are consecutive; one alone keeps its own."""
+    scores = sample_sums(rewards, lengths).view(-1, group_size)
+    alone = group_size == 1
+    relative = scores if alone else scores - scores.mean(dim=1, keepdim=True)
+    if divide_by_std:
+        relative = relative / ((1.0 if alone else scores.std(dim=1, keepdim=True)) + 1e-6)
+    return relative.flatten().repeat_interleave(lengths)

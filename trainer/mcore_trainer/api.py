@@ -1,0 +1,55 @@
+"""The public functions. They import mcore only once the device is chosen."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .errors import InputError
+from .models.source import Source
+from .runtime import current_device, initialize
+
+if TYPE_CHECKING:
+    from .models.model import Model
+
+__all__ = ["initialize", "load_model", "log_probs", "save_model"]
+
+
+def load_model(
+    hub_name_or_folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32, **fields: Any
+) -> Model:
+    """A transformers checkpoint as an mcore `GPTModel`. `fields` go into its transformer config."""
+    source = Source.find(hub_name_or_folder)
+    device = current_device()
+    from .models.loading import load
+
+    return load(source, dtype, device, fields)
+
+
+def log_probs(
+    model: Model, sequences: Sequence[torch.Tensor], temperature: float = 1.0
+) -> list[torch.Tensor]:
+    """For each 1-D tensor of tokens, the log-prob of every token but the first. Differentiable."""
+    from .models.scoring import Scoring
+
+    for number, sequence in enumerate(sequences):
+        if sequence.dim() != 1 or not len(sequence) or sequence.is_floating_point():
+            raise InputError(f"Sequence {number} is not a non-empty 1-D tensor of token ids.")
+    if not len(sequences):
+        return []
+    lengths = torch.tensor([len(sequence) for sequence in sequences])
+    tokens = torch.cat([sequence.cpu().long() for sequence in sequences])
+    scoring = Scoring.of(model, tokens, lengths, lengths - 1)
+    result, _ = scoring.log_probs(model, scoring.forward(model), temperature)
+    return list(result.split((lengths - 1).tolist()))
+
+
+def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
+    """Write a folder that transformers loads, tokenizer included. All ranks must call it."""
+    from .models.saving import save
+
+    save(model, Path(folder).expanduser())

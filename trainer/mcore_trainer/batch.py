@@ -1,0 +1,59 @@
+"""Samples as they travel between the driver and the workers: flat tensors, no padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+import torch
+
+from .rollout.interface import Completion
+from .spans import spans
+
+Fields = dict[str, torch.Tensor]
+
+
+@dataclass
+class Batch:
+    """Each sample is a prompt and then its response. A field has one value per response token."""
+
+    tokens: torch.Tensor
+    lengths: torch.Tensor
+    response_lengths: torch.Tensor
+    fields: Fields = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, prompts: Sequence[Sequence[int]], completions: Sequence[Completion]) -> Batch:
+        """One sample for each pair, with the sampler's `rollout_log_probs`."""
+        samples = [[*prompt, *x.tokens] for prompt, x in zip(prompts, completions, strict=True)]
+        log_probs = np.fromiter(chain.from_iterable(x.log_probs for x in completions), np.float32)
+        return cls(
+            torch.from_numpy(np.fromiter(chain.from_iterable(samples), np.int64)),
+            torch.tensor([len(sample) for sample in samples]),
+            torch.tensor([len(x.tokens) for x in completions]),
+            {"rollout_log_probs": torch.from_numpy(log_probs)},
+        )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def select(self, rows: torch.Tensor | slice) -> Batch:
+        """A copy of some samples."""
+
+        def positions(lengths: torch.Tensor) -> torch.Tensor:
+            return spans((lengths.cumsum(0) - lengths)[rows], lengths[rows])
+
+        in_responses = positions(self.response_lengths)
+        return Batch(
+            self.tokens[positions(self.lengths)],
+            self.lengths[rows].clone(),
+            self.response_lengths[rows].clone(),
+            {name: values[in_responses] for name, values in self.fields.items()},
+        )
+
+
+def join(parts: Sequence[Fields]) -> Fields:
+    """The fields of consecutive parts of a batch, as those of the whole."""
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

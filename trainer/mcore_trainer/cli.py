@@ -1,0 +1,67 @@
+"""The `mcore-trainer` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from .errors import InputError
+
+logger = logging.getLogger("mcore_trainer")
+
+
+def _train(args: argparse.Namespace) -> None:
+    from .config import read_config
+
+    settings = args.settings
+    has_file = settings and ("=" not in settings[0] or Path(settings[0]).is_file())
+    config = read_config(settings.pop(0) if has_file else None, settings)
+    from .train import Job
+
+    Job(config).run()
+
+
+def _export(args: argparse.Namespace) -> None:
+    from .run_folder import RunFolder
+
+    checkpoint = RunFolder(args.run_dir).export(args.out_dir.expanduser().absolute())
+    logger.info("Exported %s to %s", checkpoint, args.out_dir)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mcore-trainer", description="PPO on Megatron-Core.")
+    commands = parser.add_subparsers(required=True, dest="command")
+    train = commands.add_parser(
+        "train", usage="%(prog)s [CONFIG.yaml] [key=value ...]", help="run PPO or GRPO"
+    )
+    train.add_argument("settings", nargs="*", help="a config file, then overrides; verl's keys")
+    train.set_defaults(run=_train)
+    export = commands.add_parser("export", help="write a run's actor in transformers' format")
+    export.add_argument("run_dir", type=Path, help="a run's folder, or one global_step_N in it")
+    export.add_argument("out_dir", type=Path, help="a new or empty folder")
+    export.set_defaults(run=_export)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    try:
+        if missing := [x for x in ("torch", "ray", "pydantic", "transformers") if not find_spec(x)]:
+            raise InputError(
+                f"{missing[0]} is missing; install mcore-compat with its trainer extra."
+            )
+        args.run(args)
+    except InputError as error:
+        print(f"mcore-trainer: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,135 @@
+"""Reads a YAML file and `key=value` overrides into a checked config."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_origin
+
+import yaml
+from pydantic import ValidationError
+
+from ..errors import InputError
+from .no_effect import has_no_effect
+from .schema import Config, Section
+
+logger = logging.getLogger(__name__)
+
+_MAX_DEPTH = 16
+
+
+def _schema(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, field in section.model_fields.items():
+        kind: Any = field.annotation
+        if get_origin(kind) is None and issubclass(kind, Section):
+            yield from _schema(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, kind
+
+
+_TYPES = dict(_schema(Config))
+_FREE_FORM = tuple(f"{key}." for key, kind in _TYPES.items() if get_origin(kind) is dict)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, of which YAML readers silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid YAML: {error}") from error
+
+
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if key.count(".") > _MAX_DEPTH:
+        raise InputError(f"{key} is nested more than {_MAX_DEPTH} deep.")
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flatten(f"{key}.{name}".lstrip("."), inner)
+    else:
+        # verl still reads the reward function from its older place.
+        yield f"reward.{key}" if key.startswith("custom_reward_function.") else key, value
+
+
+def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        tree = _parse(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        raise InputError(f"Cannot read the config file: {error}") from error
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold a mapping of config keys.")
+    return _flatten("", tree)
+
+
+def _from_override(override: str) -> Iterator[tuple[str, Any]]:
+    key, equals, text = override.partition("=")
+    key = key.lstrip("+")
+    if not equals or not key:
+        raise InputError(f"Expected key=value, not {override!r}.")
+    # The schema converts plain text itself, so a name such as 007 or a path with # stays as typed.
+    is_plain = text != "null" and not text.startswith(("[", "{", "'", '"'))
+    as_typed = is_plain and not key.startswith(_FREE_FORM)
+    return _flatten(key, text if as_typed else _parse(text, f"The value of {key}"))
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    # Required sections start empty, so that an error names the missing key itself.
+    tree: dict[str, Any] = {
+        "data": {},
+        "actor_rollout_ref": {"model": {}},
+        "reward": {"custom_reward_function": {}},
+    }
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            if not isinstance(branch := branch.setdefault(section, {}), dict):
+                raise InputError(f"{key} is set, but {section} is not a mapping.")
+        branch[name] = value
+    return tree
+
+
+def _known_only(flat: dict[str, Any]) -> dict[str, Any]:
+    known, idle = {}, []
+    for key, value in flat.items():
+        if isinstance(value, str) and "${" in value and not has_no_effect(key):
+            raise InputError(f"{key}: interpolation is not supported; write out {value!r}.")
+        if key in _TYPES or key.startswith(_FREE_FORM):
+            known[key] = value
+        elif has_no_effect(key):
+            idle.append(key)
+        elif value is not None or not any(other.startswith(f"{key}.") for other in _TYPES):
+            hint = "".join(f" The nearest is {x}." for x in get_close_matches(key, _TYPES, n=1))
+            raise InputError(f"The config key {key} is unknown or not supported.{hint}")
+    if idle:
+        logger.warning("These keys have no effect here: %s", ", ".join(idle))
+    return known
+
+
+def read_config(path: str | Path | None, overrides: Sequence[str] = ()) -> Config:
+    """Later settings win. Raises `InputError` that names each bad key."""
+    flat = dict(_from_file(Path(path))) if path else {}
+    for override in overrides:
+        flat.update(_from_override(override))
+    try:
+        return Config.model_validate(_nest(_known_only(flat)))
+    except ValidationError as error:
+        raise InputError("\n".join(map(_describe, error.errors()))) from error
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ")
+    given = "" if isinstance(problem["input"], dict) else f" (given: {problem['input']!r})"
+    return f"{key}: {message}{given}" if key else message

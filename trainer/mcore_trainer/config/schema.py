@@ -1,0 +1,261 @@
+"""Every key that has an effect, with its type and default."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import NonNegativeFloat as NonNegative
+from pydantic import PositiveFloat as Positive
+from pydantic import PositiveInt as Count
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Files = Annotated[list[str], BeforeValidator(_listed)]
+One = Annotated[int, Field(ge=1, le=1)]
+KLKind = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
+Aggregation = Literal[
+    "token-mean",
+    "token-sum",
+    "seq-mean-token-sum",
+    "seq-mean-token-mean",
+    "seq-mean-token-sum-norm",
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Data(Section):
+    train_files: Annotated[Files, Field(min_length=1)]
+    val_files: Files | None = None
+    prompt_key: str = "prompt"
+    reward_fn_key: str = "data_source"
+    train_batch_size: Count = 1024
+    max_prompt_length: Count = 512
+    max_response_length: Count = 512
+    filter_overlong_prompts: bool = False
+    truncation: Literal["error", "left", "right", "middle"] = "error"
+    shuffle: bool = True
+    seed: int | None = None
+    apply_chat_template_kwargs: dict[str, Any] = {}
+
+
+class KLControl(Section):
+    type: Literal["fixed", "adaptive"] = "fixed"
+    kl_coef: NonNegative = 0.001
+    target_kl: Positive = 0.1
+    horizon: Count = 10000
+
+
+class Algorithm(Section):
+    adv_estimator: Literal["gae", "grpo"] = "gae"
+    gamma: Fraction = 1.0
+    lam: Fraction = 1.0
+    norm_adv_by_std_in_grpo: bool = True
+    use_kl_in_reward: bool = False
+    kl_penalty: KLKind = "kl"
+    kl_ctrl: KLControl = KLControl()
+
+
+class Optim(Section):
+    lr: NonNegative = 1e-6
+    weight_decay: NonNegative = 0.01
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    clip_grad: NonNegative = 1.0
+    lr_warmup_steps: int = -1
+    lr_warmup_steps_ratio: Fraction = 0.0
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr: NonNegative = 0.0
+
+    @model_validator(mode="after")
+    def _floor_is_below(self) -> Optim:
+        if self.min_lr > self.lr:
+            raise ValueError("min_lr is above lr")
+        return self
+
+
+class CriticOptim(Optim):
+    lr: NonNegative = 1e-5
+
+
+class TransformerOverrides(Section):
+    """Only fields that leave the model's function as it is, because the sampler must match it."""
+
+    recompute_granularity: Literal["full", "selective"] | None = None
+    recompute_method: Literal["uniform", "block"] | None = None
+    recompute_num_layers: Count | None = None
+    recompute_modules: list[str] | None = None
+
+
+class Megatron(Section):
+    dtype: Literal["bfloat16", "float32"] | None = None
+    seed: Annotated[int, Field(ge=0)] = 42
+    tensor_model_parallel_size: One = 1
+    pipeline_model_parallel_size: One = 1
+    context_parallel_size: One = 1
+    expert_model_parallel_size: One = 1
+    override_transformer_config: TransformerOverrides = TransformerOverrides()
+
+
+class Update(Section):
+    """How the actor or the critic goes through a batch."""
+
+    optim: Optim = Optim()
+    ppo_mini_batch_size: Count = 256
+    ppo_epochs: Count = 1
+    shuffle: bool = False
+    use_dynamic_bsz: bool = False
+    ppo_micro_batch_size_per_gpu: Count | None = None
+    ppo_max_token_len_per_gpu: Count = 16384
+    loss_agg_mode: Aggregation = "token-mean"
+    loss_scale_factor: Positive | None = None
+
+
+class Actor(Update):
+    clip_ratio: NonNegative = 0.2
+    clip_ratio_low: NonNegative | None = 0.2
+    clip_ratio_high: NonNegative | None = 0.2
+    clip_ratio_c: Annotated[float, Field(gt=1)] = 3.0
+    entropy_coeff: float = 0.0
+    use_kl_loss: bool = False
+    kl_loss_coef: NonNegative = 0.001
+    kl_loss_type: KLKind = "low_var_kl"
+    megatron: Megatron = Megatron()
+
+
+class CriticModel(Section):
+    path: str | None = None
+
+
+class Critic(Update):
+    optim: CriticOptim = CriticOptim()
+    ppo_max_token_len_per_gpu: Count = 32768
+    cliprange_value: NonNegative = 0.5
+    model: CriticModel = CriticModel()
+
+
+class Validation(Section):
+    do_sample: bool = False
+    n: Count = 1
+    temperature: NonNegative = 0.0
+    top_k: int = -1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+class Rollout(Section):
+    n: Count = 1
+    temperature: Positive = 1.0
+    top_k: int = -1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: Annotated[int, Field(ge=0)] = 42
+    ignore_eos: bool = False
+    enforce_eager: bool = False
+    gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    max_num_seqs: Count = 256
+    max_num_batched_tokens: Count = 8192
+    val_kwargs: Validation = Validation()
+
+
+class ActorModel(Section):
+    path: str
+
+
+class ActorRolloutRef(Section):
+    model: ActorModel
+    actor: Actor = Actor()
+    rollout: Rollout = Rollout()
+
+
+class RewardFunction(Section):
+    path: str
+    name: str = "compute_score"
+    reward_kwargs: dict[str, Any] = {}
+
+
+class Reward(Section):
+    custom_reward_function: RewardFunction
+
+
+class Trainer(Section):
+    total_epochs: Count = 30
+    total_training_steps: Count | None = None
+    critic_warmup: Annotated[int, Field(ge=0)] = 0
+    device: Literal["cuda", "cpu"] | None = None
+    nnodes: Count = 1
+    n_gpus_per_node: Count | None = None
+    save_freq: int = -1
+    test_freq: int = -1
+    val_before_train: bool = True
+    logger: Annotated[list[Literal["console", "tensorboard"]], BeforeValidator(_listed)] = [
+        "console",
+        "tensorboard",
+    ]
+    project_name: str = "verl_examples"
+    experiment_name: str = "gsm8k"
+    default_local_dir: str | None = None
+    resume_mode: Literal["auto", "disable"] = "auto"
+
+
+_CRITIC_FOLLOWS_ACTOR = (
+    "ppo_mini_batch_size",
+    "ppo_epochs",
+    "shuffle",
+    "use_dynamic_bsz",
+    "loss_agg_mode",
+    "loss_scale_factor",
+)
+
+
+class Config(Section):
+    data: Data
+    actor_rollout_ref: ActorRolloutRef
+    reward: Reward
+    algorithm: Algorithm = Algorithm()
+    critic: Critic = Critic()
+    trainer: Trainer = Trainer()
+
+    @property
+    def actor(self) -> Actor:
+        return self.actor_rollout_ref.actor
+
+    @property
+    def rollout(self) -> Rollout:
+        return self.actor_rollout_ref.rollout
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae"
+
+    @property
+    def has_reference(self) -> bool:
+        return self.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def updates(self) -> dict[str, Update]:
+        """The sections of the models that are trained, by their keys."""
+        critic: dict[str, Update] = {"critic": self.critic} if self.has_critic else {}
+        return {"actor_rollout_ref.actor": self.actor, **critic}
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Config:
+        for name in set(_CRITIC_FOLLOWS_ACTOR) - self.critic.model_fields_set:
+            setattr(self.critic, name, getattr(self.actor, name))
+        for key, update in self.updates.items():
+            if self.data.train_batch_size % update.ppo_mini_batch_size:
+                raise ValueError(
+                    f"{key}.ppo_mini_batch_size ({update.ppo_mini_batch_size}) must divide "
+                    f"data.train_batch_size ({self.data.train_batch_size}); both count prompts"
+                )
+        trainer = self.trainer
+        if trainer.default_local_dir is None:
+            trainer.default_local_dir = (
+                f"checkpoints/{trainer.project_name}/{trainer.experiment_name}"
+            )
+        return self

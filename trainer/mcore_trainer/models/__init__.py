@@ -1,0 +1,1 @@
+"""transformers checkpoints as mcore models, and back."""

@@ -1,0 +1,110 @@
+"""The supported architectures: how each one's transformers config reads in mcore's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+
+from ..errors import InputError
+
+Fields = dict[str, Any]
+
+# Settings that the layers here do not implement, with the values that are fine.
+_REQUIRED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "rope_interleave": (True,),
+    "quantization_config": (None,),
+}
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def _common(hf: Any) -> Fields:
+    return {
+        "num_layers": hf.num_hidden_layers,
+        "hidden_size": hf.hidden_size,
+        "ffn_hidden_size": hf.intermediate_size,
+        "num_attention_heads": hf.num_attention_heads,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": hf.rms_norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        # With dropout, the learner would not score what the sampler drew from.
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
+
+
+def _llama(hf: Any) -> Fields:
+    width = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    return {"num_query_groups": hf.num_key_value_heads, "kv_channels": width}
+
+
+def _deepseek_v3(hf: Any) -> Fields:
+    rope = hf.rope_parameters
+    softmax_mscale = rope.get("mscale_all_dim") or 0.0
+    fields = {
+        "multi_latent_attention": True,
+        "qk_layernorm": True,
+        "q_lora_rank": hf.q_lora_rank,
+        "kv_lora_rank": hf.kv_lora_rank,
+        "qk_head_dim": hf.qk_nope_head_dim,
+        "qk_pos_emb_head_dim": hf.qk_rope_head_dim,
+        "v_head_dim": hf.v_head_dim,
+        "kv_channels": hf.v_head_dim,
+        # The angles come from `Rotary`, so these only set the softmax scale. Releases differ on
+        # which of the two mscales they read for it.
+        "rope_type": "yarn",
+        "rotary_scaling_factor": 1.0 if rope["rope_type"] == "default" else rope["factor"],
+        "mscale": softmax_mscale,
+        "mscale_all_dim": softmax_mscale,
+        "apply_rope_fusion": False,
+    }
+    is_moe = [int(layer >= hf.first_k_dense_replace) for layer in range(hf.num_hidden_layers)]
+    if not any(is_moe):
+        return fields
+    return fields | {
+        "moe_layer_freq": is_moe,
+        "num_moe_experts": hf.n_routed_experts,
+        "moe_ffn_hidden_size": hf.moe_intermediate_size,
+        "moe_shared_expert_intermediate_size": (
+            hf.moe_intermediate_size * hf.n_shared_experts or None
+        ),
+        "moe_router_topk": hf.num_experts_per_tok,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_dtype": "fp32",
+        "moe_router_enable_expert_bias": True,
+        # Balancing the experts would move the policy outside its gradient.
+        "moe_router_bias_update_rate": 0.0,
+        "moe_router_load_balancing_type": "none",
+    }
+
+
+FAMILIES: dict[str, Callable[[Any], Fields]] = {
+    "llama": _llama,
+    "qwen2": lambda hf: _llama(hf) | {"add_qkv_bias": True},
+    "qwen3": lambda hf: _llama(hf) | {"qk_layernorm": True},
+    "deepseek_v3": _deepseek_v3,
+}
+
+
+def config_fields(hf: Any) -> Fields:
+    """The fields of mcore's transformer config. Refuses a setting that would be ignored."""
+    rope = hf.rope_parameters
+    settings = [(name, getattr(hf, name, fine[0]), fine) for name, fine in _REQUIRED.items()]
+    settings += [("layer_types", x, ("full_attention",)) for x in getattr(hf, "layer_types", ())]
+    settings += [
+        ("rope_type", rope["rope_type"], _ROPE_TYPES),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,)),
+    ]
+    for name, value, fine in settings:
+        if value not in fine:
+            raise InputError(
+                f"{hf.name_or_path}: {name}={value!r} is not supported for {hf.model_type} "
+                f"(supported: {', '.join(map(repr, fine))})."
+            )
+    return _common(hf) | FAMILIES[hf.model_type](hf)

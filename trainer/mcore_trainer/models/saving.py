@@ -1,0 +1,57 @@
+"""Writes a model in transformers' format, one shard at a time."""
+
+from __future__ import annotations
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+
+import torch.distributed as dist
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
+
+import mcore_compat
+
+from .model import Model
+from .names import transformers_parts
+from .source import INDEX, WEIGHTS
+
+SHARD_BYTES = 4 * 2**30
+
+
+def save(model: Model, folder: Path) -> None:
+    """The first rank writes. A model that is in the folder stays until all new files are whole."""
+    try:
+        if dist.get_rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+                _write(model, Path(staging))
+                _replace(folder, Path(staging))
+    finally:
+        dist.barrier()
+
+
+def _write(model: Model, folder: Path) -> None:
+    parts = transformers_parts(mcore_compat.named_weights(model), model.config)
+    sizes = {name: view.new_empty(shape, device="meta") for name, (view, shape) in parts.items()}
+    plan = split_torch_state_dict_into_shards(sizes, max_shard_size=SHARD_BYTES)
+    for file, names in plan.filename_to_tensors.items():
+        tensors = {x: parts[x].view.to("cpu", copy=True).reshape(parts[x].shape) for x in names}
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+    if plan.is_sharded:
+        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+    config = copy.deepcopy(model.source.config)
+    config.dtype = model.config.params_dtype
+    vars(config).pop("auto_map", None)  # It points to code that is not exported.
+    config.save_pretrained(folder)
+    for name, content in model.source.companions.items():
+        (folder / name).write_bytes(content)
+
+
+def _replace(folder: Path, staging: Path) -> None:
+    new = {path.replace(folder / path.name) for path in list(staging.iterdir())}
+    # Left in place, the weight files of another layout could be loaded instead.
+    for old in {folder / WEIGHTS, folder / INDEX, *folder.glob("model-*-of-*.safetensors")} - new:
+        old.unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""Where a model's files are. Nothing here imports mcore or runs code from a checkpoint."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from ..errors import InputError
+from .families import FAMILIES, config_fields
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_COMPANIONS = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+
+
+def _folder(name: str | os.PathLike[str], patterns: list[str]) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(str(name), allow_patterns=patterns))
+    except (OSError, HFValidationError) as error:
+        raise InputError(f"{name} is neither a folder nor a model on the hub: {error}") from error
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint of a supported architecture, on this machine."""
+
+    folder: Path
+    config: Any
+    companions: dict[str, bytes]
+    """The tokenizer and generation files, which an export carries over."""
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str], *, weights: bool = True) -> Source:
+        """Open a folder, or download from the hub: the weights only once the config has passed."""
+        from transformers import AutoConfig
+
+        folder = _folder(name, ["config.json", *_COMPANIONS])
+        model_type = _read_json(folder / "config.json").get("model_type")
+        if model_type not in FAMILIES:
+            raise InputError(
+                f"{name}: the architecture {model_type!r} is not supported "
+                f"(supported: {', '.join(FAMILIES)})."
+            )
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config_fields(config)
+        if weights:
+            folder = _folder(name, ["config.json", *_COMPANIONS, "model*.safetensors", INDEX])
+        present = [folder / file for file in _COMPANIONS if (folder / file).is_file()]
+        return cls(folder, config, {path.name: path.read_bytes() for path in present})
+
+    def shards(self) -> list[Path]:
+        """The weight files. As in transformers, a single file comes before an index."""
+        if (self.folder / WEIGHTS).is_file():
+            return [self.folder / WEIGHTS]
+        if not (self.folder / INDEX).is_file():
+            raise InputError(f"{self.folder} has neither {WEIGHTS} nor {INDEX}.")
+        names = set(_read_json(self.folder / INDEX)["weight_map"].values())
+        return [self.folder / name for name in sorted(names)]
+
+    def stop_tokens(self) -> set[int]:
+        """The tokens that end a response, by the model's config and its generation config."""
+        generation = json.loads(self.companions.get("generation_config.json", b"{}"))
+        tokens: set[int] = set()
+        for ids in (self.config.eos_token_id, generation.get("eos_token_id")):
+            tokens.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
+        return tokens

@@ -1,0 +1,38 @@
+"""What the trainer asks of a rollout engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy. `top_k <= 0` and `top_p = 1` keep every token."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    stop_tokens: frozenset[int] = frozenset()
+
+
+@dataclass
+class Completion:
+    """The new tokens, a stop token included.
+
+    Their log-probs are log-softmax(logits / temperature) over the full vocabulary, whatever top-k
+    and top-p cut off. Greedy decoding records them at temperature 1.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+
+class Rollout(Protocol):
+    def generate(
+        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling
+    ) -> list[Completion]:
+        """`n` completions of the first prompt, then `n` of the second, and so on."""
+        ...

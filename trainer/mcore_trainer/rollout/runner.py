@@ -1,0 +1,146 @@
+"""The device's side of a rollout: the cache, prefills, and decoding under CUDA graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from mcore_compat import Pack
+from mcore_compat.kernels.paged_attention import PAGE, Pages
+from mcore_compat.kernels.sampling import draw, lowest_kept
+
+from .blocks import Prompts
+from .decoder import Decoder
+from .interface import Sampling
+from .scheduler import Sample
+
+_NO_TOKEN = -1
+
+
+def _bucket(rows: int) -> int:
+    """Batch sizes that get a graph: powers of two, then multiples of 64."""
+    return 1 << (rows - 1).bit_length() if rows <= 64 else -(-rows // 64) * 64
+
+
+def _page_table(pages: Sequence[list[int]], rows: int, width: int) -> torch.Tensor:
+    table = np.zeros((rows, width), dtype=np.int32)
+    for row, held in zip(table, pages, strict=False):
+        row[: len(held)] = held
+    return torch.from_numpy(table)
+
+
+class Runner:
+    """A row that finishes goes idle on the device, so the host looks only once per round."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        caches: list[torch.Tensor],
+        generator: torch.Generator,
+        *,
+        rows: int,
+        max_length: int,
+        steps: int,
+        graphs: bool,
+    ) -> None:
+        self._decoder = decoder
+        self._caches = caches
+        self._generator = generator
+        self._device = caches[0].device
+        self._use_graphs = graphs
+        self._steppers: dict[tuple[int, Sampling], Callable[[], object]] = {}
+        self._pool = torch.cuda.graph_pool_handle() if graphs else None
+        self.graph_replays = 0
+        rows = _bucket(rows)
+        # Graphs read and write these in place.
+        with self._device:
+            self._state = torch.zeros(3, rows, dtype=torch.long)  # Token, position, tokens left.
+            self._table = torch.zeros(rows, max_length // PAGE + 1, dtype=torch.int32)
+            self._turn = torch.zeros(1, dtype=torch.long)
+            self._uniform = torch.zeros(steps, rows)
+            self._tokens = torch.zeros(steps, rows, dtype=torch.long)
+            self._log_probs = torch.zeros(steps, rows)
+
+    def prefill(self, prefills: Sequence[tuple[list[int], list[int]]]) -> None:
+        """Run token sequences as one pack, each into its own pages."""
+        sequences, pages = zip(*prefills, strict=True)
+        lengths = [len(sequence) for sequence in sequences]
+        pack = Pack.of(torch.from_numpy(np.concatenate(sequences)), lengths, self._device)
+        table = _page_table(pages, len(pages), max(map(len, pages))).long()
+        slots = (table[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
+        slots = slots[torch.arange(slots.shape[1]) < torch.tensor(lengths)[:, None]]
+        context = Prompts(pack.params.cu_seqlens_q, max(lengths))
+        self._decoder.forward(
+            pack.tokens, pack.positions, slots.to(self._device), self._caches, context
+        )
+
+    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        sources, targets = torch.tensor(copies, device=self._device).T
+        for cache in self._caches:
+            pages = cache.unflatten(0, (-1, PAGE))
+            pages[targets] = pages[sources]
+
+    def decode(
+        self, samples: Sequence[Sample], steps: int, sampling: Sampling
+    ) -> list[tuple[list[int], list[float]]]:
+        """Up to `steps` new tokens for each sample, with their log-probs."""
+        count, rows = len(samples), _bucket(len(samples))
+        step = self._stepper(rows, sampling)
+        state = [(sample.last_token, sample.cached, sample.remaining) for sample in samples]
+        self._state[:, :rows] = torch.tensor(state + [(0, 0, 0)] * (rows - count)).T
+        self._table[:rows] = _page_table([x.pages for x in samples], rows, self._table.shape[1])
+        self._turn.zero_()
+        self._uniform.uniform_(generator=self._generator)
+        for _ in range(steps):
+            step()
+        self.graph_replays += steps * self._use_graphs
+        tokens, log_probs = (x[:steps, :count].T.cpu() for x in (self._tokens, self._log_probs))
+        made = tokens != _NO_TOKEN
+        if not log_probs[made].isfinite().all():
+            raise FloatingPointError("The model's logits are not finite; check its weights.")
+        results = zip(tokens.tolist(), log_probs.tolist(), made.sum(dim=1).tolist(), strict=True)
+        return [(new[:length], scores[:length]) for new, scores, length in results]
+
+    def _stepper(self, rows: int, sampling: Sampling) -> Callable[[], object]:
+        if (rows, sampling) not in self._steppers:
+            step = partial(self._step, rows, sampling)
+            self._steppers[rows, sampling] = self._capture(step) if self._use_graphs else step
+        return self._steppers[rows, sampling]
+
+    def _capture(self, step: Callable[[], object]) -> Callable[[], object]:
+        self._state.zero_()
+        self._turn.zero_()
+        step()  # Compiles the kernels, with every row idle.
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread may touch CUDA meanwhile.
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+    def _step(self, rows: int, sampling: Sampling) -> None:
+        tokens, positions, left = self._state[:, :rows]
+        table, active = self._table[:rows], left > 0
+        page = table.gather(1, positions[:, None] // PAGE).squeeze(1).long()
+        slots = (page * PAGE + positions % PAGE) * active
+        context = Pages(table, (positions + 1) * active)
+        hidden = self._decoder.forward(tokens, positions, slots, self._caches, context)
+        logits = self._decoder.logits(hidden)
+
+        uniform = self._uniform.index_select(0, self._turn)[0, :rows]
+        temperature, top_k = sampling.temperature, sampling.top_k
+        if temperature == 0:
+            temperature, top_k, uniform = 1.0, 1, uniform * 0
+        floor = lowest_kept(logits, temperature, top_k, sampling.top_p)
+        drawn, log_probs = draw(logits, temperature, floor, uniform)
+
+        self._tokens[:, :rows].index_copy_(0, self._turn, drawn.where(active, _NO_TOKEN)[None])
+        self._log_probs[:, :rows].index_copy_(0, self._turn, log_probs[None])
+        self._turn += 1
+        tokens.copy_(drawn)
+        positions += active
+        left -= 1
+        for stop in sampling.stop_tokens:
+            left.masked_fill_(drawn == stop, 0)

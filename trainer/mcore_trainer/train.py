@@ -1,0 +1,103 @@
+"""A whole job: check the inputs, start the workers, and loop."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .config import Config
+from .data import Prompt, batches, read_prompts
+from .errors import InputError
+from .loggers import open_loggers
+from .metrics import Metrics, timed
+from .models.source import Source
+from .ppo import PPO
+from .rewards import Rewards
+from .run_folder import RunFolder
+from .workers.cluster import ray_cluster
+
+if TYPE_CHECKING:
+    from .workers.group import WorkerGroup
+
+logger = logging.getLogger(__name__)
+
+
+class Job:
+    """Building it checks everything that can be checked without a worker."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.folder = RunFolder(str(config.trainer.default_local_dir))
+        self.folder.check_unused(config)
+        for model in (config.actor_rollout_ref.model, config.critic.model):
+            if model.path and (local := Path(model.path).expanduser()).is_dir():
+                model.path = str(local.absolute())  # Workers may have another working folder.
+        source = Source.find(config.actor_rollout_ref.model.path, weights=False)
+        self.tokenizer = _tokenizer(source)
+        stop_tokens = source.stop_tokens() | {self.tokenizer.eos_token_id}
+        self.stop_tokens = frozenset(token for token in stop_tokens if token is not None)
+        data = config.data
+        self.prompts = read_prompts(data.train_files, self.tokenizer, data)
+        self.held_out = read_prompts(data.val_files or [], self.tokenizer, data)
+        self.steps = _count_steps(config, self.prompts)
+        self.rewards = Rewards(config.reward.custom_reward_function)
+
+    def run(self) -> None:
+        with closing(self.rewards), ray_cluster() as cluster:
+            from .workers.group import WorkerGroup
+
+            workers = WorkerGroup(cluster, self.config, self.steps)
+            self.folder.begin(self.config, workers.report)
+            self._loop(workers)
+        logger.info("Finished. Metrics and the trained model are in %s", self.folder.path)
+
+    def _loop(self, workers: WorkerGroup) -> None:
+        config, trainer = self.config, self.config.trainer
+        ppo = PPO(config, workers, self.rewards, self.tokenizer, self.stop_tokens)
+        seed = config.actor.megatron.seed if config.data.seed is None else config.data.seed
+        stream = batches(self.prompts, config.data, seed)
+        with open_loggers(self.folder.path, trainer.logger, self.steps) as log:
+            if self.held_out and trainer.val_before_train:
+                log(0, ppo.validate(self.held_out))
+            for step in range(1, self.steps + 1):
+                epoch, prompts = next(stream)
+                metrics: Metrics = {"training/epoch": epoch}
+                with timed(metrics, "step"):
+                    metrics |= ppo.step(step, prompts)
+                seconds = metrics["perf/time_per_step"] = metrics["timing_s/step"]
+                metrics["perf/throughput"] = (
+                    metrics["perf/total_num_tokens"] / seconds / workers.size
+                )
+                if self._is_due(step, trainer.save_freq):
+                    with timed(metrics, "save_checkpoint"):
+                        self.folder.save(step, workers.save)
+                if self.held_out and self._is_due(step, trainer.test_freq):
+                    with timed(metrics, "testing"):
+                        metrics |= ppo.validate(self.held_out)
+                log(step, metrics)
+
+    def _is_due(self, step: int, frequency: int) -> bool:
+        return step == self.steps or (frequency > 0 and step % frequency == 0)
+
+
+def _tokenizer(source: Source) -> Any:
+    from transformers import AutoTokenizer
+
+    # With no files, transformers would quietly make a tokenizer with an empty vocabulary.
+    if not source.companions.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+        raise InputError(f"{source.folder} has no tokenizer files.")
+    return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+
+
+def _count_steps(config: Config, prompts: list[Prompt]) -> int:
+    per_epoch = len(prompts) // config.data.train_batch_size
+    if not per_epoch:
+        raise InputError(
+            f"data.train_files has {len(prompts)} usable prompts, fewer than "
+            f"data.train_batch_size={config.data.train_batch_size}."
+        )
+    # As in verl, whichever limit comes first ends the run.
+    by_epochs = per_epoch * config.trainer.total_epochs
+    return min(by_epochs, config.trainer.total_training_steps or by_epochs)

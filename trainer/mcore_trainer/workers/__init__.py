@@ -1,0 +1,1 @@
+"""The processes that hold the models, and the Ray that they run on."""

@@ -1,0 +1,94 @@
+"""Joins the Ray cluster at `RAY_ADDRESS`, or starts a private one for this job."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import site
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from ..runtime import LOOPBACK
+
+# Ray reads these when it is imported. Despite its name, the second makes it use loopback on Linux.
+_BEFORE_IMPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    worker_environment: dict[str, str]
+    folder: Path | None = None
+    """A private folder that all workers see. Only a local cluster has one."""
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def ray_cluster() -> Iterator[Cluster]:
+    """Ray is connected inside the block. Import it only there."""
+    passed_on = {x: os.environ[x] for x in ["MCORE_PATCHES_SKIP"] if x in os.environ}
+    if (address := os.environ.get("RAY_ADDRESS") or "local") == "local":
+        with _local_ray() as folder:
+            yield Cluster(passed_on | LOOPBACK | {"HOME": str(Path.home())}, folder)
+    else:
+        import ray
+
+        with ray.init(address=address, logging_level=logging.WARNING):
+            yield Cluster(passed_on)
+
+
+@contextmanager
+def _local_ray() -> Iterator[Path]:
+    """A Ray that listens on and talks to loopback only, and admits only this job's processes."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-")))
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        stack.enter_context(_environment(_BEFORE_IMPORT | token))
+        if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
+            raise RuntimeError(
+                "Ray is already imported, and would listen on the outward address. "
+                f"Set {_BEFORE_IMPORT} in the environment first, or set RAY_ADDRESS."
+            )
+        import ray
+
+        # Unless it finds this file in HOME, Ray asks cloud metadata addresses where it runs.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        others = set(psutil.Process().children(recursive=True))
+        stack.callback(_stop_ray, others)
+        with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                _temp_dir=str(folder),
+            )
+        yield folder
+
+
+def _stop_ray(others: set[psutil.Process]) -> None:
+    """Ray's shutdown returns while its workers and agents may still be alive."""
+    import ray
+
+    started = set(psutil.Process().children(recursive=True)) - others
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(list(started), timeout=5)

@@ -1,0 +1,65 @@
+"""The Ray actor around a worker. It sets the environment before anything heavy is imported."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import mcore_compat
+import mcore_patches
+
+if TYPE_CHECKING:
+    from ..config import Config
+
+Report = dict[str, Any]
+
+
+class Host:
+    def __init__(self, environment: dict[str, str], device: str) -> None:
+        os.environ.update(environment)
+        self._device = device
+        # mcore announces each optional package that it lacks, in every process.
+        warnings.filterwarnings("ignore", module="megatron")
+        for name in ("megatron", "torch.utils.cpp_extension"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        mcore_patches.undo()
+        mcore_patches.apply()  # Under the skip list that has just arrived.
+        if device == "cpu":
+            mcore_patches.cpu_mode()
+
+    def report(self) -> Report:
+        """This process's versions and patch states, which must be the same in all workers."""
+        patches = {f"patch {x.name}": x.state for x in mcore_patches.status(load=True)}
+        return mcore_compat.installed() | patches
+
+    def open_store(self, world_size: int) -> tuple[str, int]:
+        """Start the meeting point for ranks on several machines, and return its address."""
+        import ray.util
+        from torch.distributed import TCPStore
+
+        host = ray.util.get_node_ip_address()
+        self._store = TCPStore(host, 0, world_size, is_master=True, wait_for_workers=False)
+        return host, self._store.port
+
+    def start(
+        self, meeting: str | tuple[str, int], rank: int, size: int, config: Config, steps: int
+    ) -> None:
+        """Join the other ranks, at a file or an address, and load the models."""
+        from torch.distributed import FileStore, TCPStore
+
+        from ..runtime import initialize, join_ranks
+        from .transport import send_tensors_as_arrays
+
+        send_tensors_as_arrays()
+        store = FileStore(meeting, size) if isinstance(meeting, str) else TCPStore(*meeting, size)
+        join_ranks(self._device, store, rank, size)
+        # Ray shows each actor its own GPU only.
+        initialize("cuda:0" if self._device == "cuda" else "cpu", seed=config.actor.megatron.seed)
+        from .worker import Worker
+
+        self._worker = Worker(config, steps)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self._worker, method)(*args)

@@ -21,7 +21,7 @@ def data_parallel(model: MegatronModule) -> DistributedDataParallel:
 
 
 class Optimizer:
-    """AdamW with fp32 master weights, gradient clipping and a schedule, for a `data_parallel` model.
+    """AdamW with fp32 master weights, clipping and a schedule, for a `data_parallel` model.
 
     Norm weights and biases get no weight decay. `clip_grad=0` turns clipping off.
     """

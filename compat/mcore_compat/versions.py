@@ -39,7 +39,7 @@ def mcore_version() -> str | None:
 
 
 def in_range(version: str, releases: str) -> bool:
-    """Whether `version` is in a range such as ">=0.13,<0.17". A pre-release counts as its release."""
+    """Whether `version` is in a range such as ">=0.13,<0.17". Pre-releases count as released."""
     return Version(version).base_version in SpecifierSet(releases)
 
 

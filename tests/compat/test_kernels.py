@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.models import relative_error
 from torch.testing import assert_close
 
 from mcore_compat.kernels import log_probs
@@ -13,6 +12,7 @@ from mcore_compat.kernels.paged_attention import PAGE, Pages, paged_attention
 from mcore_compat.kernels.pointwise import rms_norm, swiglu
 from mcore_compat.kernels.sampling import draw, lowest_kept
 from mcore_compat.kernels.varlen import varlen_attention
+from support.models import relative_error
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.models import TINY, oracle, oracle_log_probs, random_sequences, relative_error
 from torch.testing import assert_close
 
 import mcore_compat
@@ -11,6 +10,7 @@ from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
 from mcore_trainer.models import saving
 from mcore_trainer.models.names import transformers_parts
+from support.models import TINY, oracle, oracle_log_probs, random_sequences, relative_error
 
 pytestmark = pytest.mark.mcore
 each_model = pytest.mark.parametrize("name", TINY)

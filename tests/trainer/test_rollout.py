@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support.models import TINY, oracle, random_sequences
 from torch.testing import assert_close
 
 from mcore_trainer import load_model, log_probs
 from mcore_trainer.errors import InputError
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
+from support.models import TINY, oracle, random_sequences
 
 pytestmark = pytest.mark.mcore
 STOPS = frozenset({1, 2, 3})

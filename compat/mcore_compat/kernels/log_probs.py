@@ -16,7 +16,7 @@ _BLOCK = 4096
 
 
 def matmul_fp32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`a @ b` with the result left in fp32. Rounding a logit of 20 to bf16 moves it by up to 0.06."""
+    """`a @ b`, left in fp32. Rounding a logit of 20 to bf16 would move it by up to 0.06."""
     if a.is_cuda and a.dtype != torch.float32:
         return torch.mm(a, b, out_dtype=torch.float32)
     return a.float() @ b.float()

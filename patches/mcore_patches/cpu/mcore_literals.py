@@ -1,4 +1,4 @@
-"""mcore writes `device="cuda"` in many places, so its modules get a view of torch that redirects it.
+"""mcore writes `device="cuda"` often, so its modules get a view of torch that redirects it.
 
 Wrapping torch's own factories would break `with torch.device(...)` and TorchScript for all code.
 """

@@ -48,6 +48,8 @@ class Edits:
 
     def __init__(self) -> None:
         self._changes: list[_Change] = []
+        self.reloaded = False
+        """The module has run again since, and rebound its own names."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Bind or add one name on a module or class. Copies of it elsewhere stay as they are."""
@@ -100,15 +102,15 @@ class Edits:
         while self._changes:
             change = self._changes[-1]
             current = vars(change.owner).get(change.name, _ABSENT)
-            if current is not change.new and current is not change.old:
+            if current is change.new and change.old is _ABSENT:
+                delattr(change.owner, change.name)
+            elif current is change.new:
+                setattr(change.owner, change.name, change.old)
+            elif current is not change.old and not self.reloaded:
                 raise RuntimeError(
                     f"{change.owner.__name__}.{change.name} was replaced by other code after it "
                     "was patched. Undo that change first."
                 )
-            if change.old is not _ABSENT:
-                setattr(change.owner, change.name, change.old)
-            elif current is not _ABSENT:
-                delattr(change.owner, change.name)
             if change.aliased:
                 _rebind_aliases(change.owner, change.new, change.old)
             self._changes.pop()

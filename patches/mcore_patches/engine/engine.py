@@ -89,9 +89,11 @@ class Engine:
         return module_name == _MCORE or any(_covers(p, module_name) for p in self._patches.values())
 
     def loaded(self, module_name: str) -> None:
-        """The module's code has just run, maybe for the second time: earlier edits are gone."""
+        """The module's code has just run, maybe for the second time."""
         for key in [key for key in self._ledgers if key[1] == module_name]:
-            del self._ledgers[key]
+            edits = self._ledgers.pop(key)
+            edits.reloaded = True
+            self._ledgers[key[0], f"{module_name}, before reload {id(edits)}"] = edits
         if self._active:
             self._patch(module_name)
 
@@ -148,7 +150,7 @@ class Engine:
         return "applied", patch.reason
 
     def _guard(self, patch: Patch, module: ModuleType, edits: Edits, error: Exception) -> None:
-        """A job that never builds the affected layer goes on; one that does must not train wrong."""
+        """A job that never builds the layer goes on; one that does must not train wrong."""
         message = (
             f"The patch {patch.name} could not be applied ({error!r}). It is needed because: "
             f"{patch.reason} To go on without it, set {SKIP_VARIABLE}={patch.name}."

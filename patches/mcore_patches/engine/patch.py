@@ -25,7 +25,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Patch:
-    """`install` runs once the `target` module is imported, and makes every change through `Edits`."""
+    """`install` runs once the `target` module is imported, and changes it only through `Edits`."""
 
     name: str
     kind: Literal["fix", "speed-up", "option"]

@@ -1,4 +1,4 @@
-"""mcore's attention without Transformer Engine refuses packed input, and cannot be built for MLA."""
+"""mcore's attention without Transformer Engine refuses packed input and MLA."""
 
 from __future__ import annotations
 

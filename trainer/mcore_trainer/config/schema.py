@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
@@ -14,10 +14,16 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _not_split(size: int) -> int:
+    if size != 1:
+        raise ValueError("must be 1: the trainer runs with data parallelism only")
+    return size
+
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Files = Annotated[list[str], BeforeValidator(_listed)]
-One = Annotated[int, Field(ge=1, le=1)]
+One = Annotated[int, AfterValidator(_not_split)]
 KLKind = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
 Aggregation = Literal[
     "token-mean",

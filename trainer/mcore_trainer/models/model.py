@@ -19,7 +19,7 @@ _LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms do not follow `rms_norm_e
 
 
 class Model(GPTModel):
-    """A `GPTModel` with unset weights. A critic has a `value_head` in place of the output weight."""
+    """A `GPTModel` with unset weights. A critic has a `value_head` and no output weight."""
 
     def __init__(
         self,

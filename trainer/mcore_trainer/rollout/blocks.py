@@ -1,4 +1,4 @@
-"""One small forward for each kind of block, on the learner's own tensors. None waits for the host."""
+"""One small forward for each kind of block, on the learner's tensors, with no host sync."""
 
 from __future__ import annotations
 

@@ -1,0 +1,104 @@
+"""`import mcore_patches` in new processes."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import megatron.core
+import packaging
+import pytest
+
+import mcore_compat
+from support.jobs import ROOT, run_python
+
+PATCHED = """
+from megatron.core.transformer.dot_product_attention import DotProductAttention as Attention
+def depth(function):
+    return 1 + depth(function.__wrapped__) if hasattr(function, "__wrapped__") else 0
+"""
+# In CPU mode too, because 0.15 cannot be imported without it where there is no GPU.
+IMPORT = "import mcore_patches, torch\ntorch.cuda.is_available() or mcore_patches.cpu_mode()\n"
+
+
+def test_the_import_loads_neither_torch_nor_mcore():
+    code = "import sys, mcore_patches, mcore_compat; mcore_patches.status(); print(*sys.modules)"
+    assert {"torch", "megatron.core", "ray"}.isdisjoint(run_python(code).split())
+
+
+def test_works_with_only_the_base_install(tmp_path):
+    shutil.copytree(Path(packaging.__file__).parent, tmp_path / "packaging")
+    paths = [str(x) for x in (ROOT / "compat", ROOT / "patches", tmp_path)]
+    code = f"import sys; sys.path += {paths}; from mcore_patches.cli import main; main()"
+    report = json.loads(
+        subprocess.check_output([sys.executable, "-ISc", code, "status", "--json"], text=True)
+    )
+    assert report["versions"]["megatron-core"] is None
+    assert {(x["state"], x["reason"]) for x in report["patches"]} == {
+        ("skipped", "megatron is not installed")
+    }
+
+
+@pytest.mark.mcore
+def test_a_second_import_adds_no_layer_and_undo_restores_stock():
+    code = f"""{IMPORT}{PATCHED}
+import importlib, sys
+print(depth(Attention.forward))
+importlib.reload(mcore_patches)
+for name in [x for x in sys.modules if x.startswith("mcore_patches")]:
+    del sys.modules[name]
+import mcore_patches
+print(depth(Attention.forward))
+mcore_patches.undo()
+print(depth(Attention.forward), torch.cuda.current_device.__module__)
+"""
+    assert run_python(code).split()[-4:] == ["1", "1", "0", "torch.cuda"]
+
+
+def test_patches_mcore_imported_earlier_and_leaves_torch_alone():
+    code = f"""{PATCHED}
+import torch
+before = dict(vars(torch.cuda))
+import mcore_patches
+print(depth(Attention.forward), vars(torch.cuda) == before)
+"""
+    assert run_python(code).split()[-2:] == ["1", "True"]
+
+
+def test_cpu_mode_ignores_the_skip_list():
+    code = "import mcore_patches as p; p.cpu_mode(); print(*[x.name for x in p.status(load=True)"
+    code += " if x.state == 'applied'])"
+    assert run_python(code, MCORE_PATCHES_SKIP="all") == "cpu_torch cpu_mcore"
+
+
+@pytest.mark.parametrize(("minor", "pre", "warnings"), [(22, "rc0", 1), (21, "rc0", 0)])
+def test_an_untested_release_gets_one_warning(minor, pre, warnings, tmp_path):
+    core = tmp_path / "megatron/core"
+    core.mkdir(parents=True)
+    (core / "__init__.py").touch()
+    (core / "package_info.py").write_text(
+        f"MAJOR = 0\nMINOR = {minor}\nPATCH = 0\nPRE_RELEASE = '{pre}'\n"
+    )
+    code = f"""import sys, warnings, mcore_patches
+sys.path.insert(0, {str(tmp_path)!r})
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import megatron.core
+    mcore_patches.apply()
+print(sum("untested" in str(x.message) for x in caught))
+"""
+    assert run_python(code) == str(warnings)
+
+
+@pytest.mark.mcore
+def test_the_version_is_that_of_the_imported_package():
+    assert mcore_compat.mcore_version() == megatron.core.__version__.split("+")[0]
+
+
+def test_status_command():
+    code = "from mcore_patches.cli import main; raise SystemExit(main(['status']))"
+    rows = [line.split()[:2] for line in run_python(code).splitlines()]
+    assert ["megatron-core", mcore_compat.mcore_version()] in rows
+    assert ["local_attention_packed", "applied"] in rows
+    assert ["mla_packed_shape", "skipped"] in rows

@@ -1,0 +1,134 @@
+"""Each fix earns its place: with only that patch skipped, its fault shows."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+from torch.testing import assert_close
+
+import mcore_compat
+import mcore_patches
+from mcore_patches.fixes import PATCHES
+from mcore_trainer import load_model, log_probs
+from support.models import random_sequences, relative_error, save_tiny
+
+pytestmark = pytest.mark.mcore
+
+CRASHES = {
+    "local_attention_packed": ("llama", AssertionError, "Packed sequence is not supported"),
+    "local_attention_mla": ("mla", TypeError, "k_channels"),
+    "mla_packed_shape": ("mla", RuntimeError, "Sizes of tensors must match"),
+    "mla_te_flag": ("mla", TypeError, "isinstance"),
+    "mla_quantized_tensor": ("mla", TypeError, "isinstance"),
+    "router_gemm": ("mla_moe", NameError, "te_general_gemm"),
+}
+
+
+@contextmanager
+def skipping(name):
+    try:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setenv("MCORE_PATCHES_SKIP", name)
+            mcore_patches.undo()
+            mcore_patches.apply()
+            yield
+    finally:
+        mcore_patches.undo()
+        mcore_patches.apply()
+
+
+def status_of(name):
+    return next(x for x in mcore_patches.status(load=True) if x.name == name)
+
+
+def test_every_fix_has_a_test():
+    assert {patch.name for patch in PATCHES} == {*CRASHES, "mla_value_unpadded"}
+
+
+@pytest.mark.parametrize("name", CRASHES)
+def test_the_fault_shows_exactly_inside_the_gate(name, checkpoint):
+    model, error, message = CRASHES[name]
+    status = status_of(name)
+    needs_met = not (status.needs and mcore_compat.has_te())
+    faulty = needs_met and mcore_compat.mcore_in(status.releases)
+    assert status.state == ("applied" if faulty else "skipped")
+
+    def run():
+        torch.cat(log_probs(load_model(checkpoint(model)), random_sequences(5, 9))).sum().backward()
+
+    run()
+    with skipping(name):
+        if faulty:
+            with pytest.raises(error, match=message):
+                run()
+        else:
+            run()
+
+
+@pytest.mark.te
+def test_packed_mla_gradients_are_right_on_cudnn(tmp_path):
+    from transformer_engine.pytorch.utils import get_cudnn_version
+
+    widths = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    folder = save_tiny("mla", tmp_path, **widths, num_hidden_layers=1)
+    sequences = random_sequences(389, 1210, 143, 677)
+
+    def query_gradient(dtype):
+        model = load_model(folder, torch.bfloat16)
+        if dtype == torch.float32:  # The same rounded weights.
+            rounded, model = mcore_compat.named_weights(model), load_model(folder)
+            for name, weight in mcore_compat.named_weights(model).items():
+                weight.data.copy_(rounded[name])
+        torch.cat(log_probs(model, sequences)).sum().backward()
+        return model.decoder.layers[0].self_attention.linear_q_up_proj.weight.grad
+
+    expected = query_gradient(torch.float32)
+    assert relative_error(query_gradient(torch.bfloat16), expected) < 0.02
+    if get_cudnn_version()[:2] == (9, 14) and mcore_compat.mcore_in(">=0.18"):
+        with skipping("mla_value_unpadded"):
+            assert relative_error(query_gradient(torch.bfloat16), expected) > 0.1
+
+
+def local_attention(mask_type=AttnMaskType.causal, **fields):
+    sizes = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "num_query_groups": 2}
+    config = mcore_compat.transformer_config(
+        dtype=torch.float32, use_te=False, attention_dropout=0.0, **sizes, **fields
+    )
+    groups = mcore_compat.group_kwargs(DotProductAttention)
+    return DotProductAttention(config, 3, mask_type, "self", **groups)
+
+
+def packed(device, boundaries, padded=None):
+    real, padded = (x and torch.tensor(x, device=device).int() for x in (boundaries, padded))
+    return PackedSeqParams("thd", real, real, padded, padded, 5, 5)
+
+
+@pytest.mark.parametrize("fields", [{}, {"apply_query_key_layer_scaling": True}])
+def test_a_padded_pack_equals_stock_attention_one_by_one(fields, device):
+    attention = local_attention(**fields)
+    q, k, v = (torch.randn(12, heads, 8, device=device) for heads in (4, 2, 2))
+    output = attention(q, k, v, None, packed_seq_params=packed(device, [0, 3, 8], [0, 4, 12]))
+    for rows in (slice(0, 3), slice(4, 9)):
+        expected = attention(q[rows, None], k[rows, None], v[rows, None], None)
+        assert_close(output[rows], expected.squeeze(1), atol=1e-5, rtol=1e-5)
+
+
+def test_what_packed_attention_cannot_do_is_refused(device):
+    qkv = [torch.randn(12, heads, 8, device=device) for heads in (4, 2, 2)]
+    params = packed(device, [0, 3, 8], [0, 4, 12])
+    with pytest.raises(NotImplementedError, match="attention bias"):
+        local_attention()(*qkv, None, attention_bias=torch.ones(1), packed_seq_params=params)
+    with pytest.raises(NotImplementedError, match="padding without a causal mask"):
+        local_attention(AttnMaskType.no_mask)(*qkv, None, packed_seq_params=params)
+
+
+def test_mla_takes_unpacked_input_after_packed(checkpoint, device):
+    model, (tokens,) = load_model(checkpoint("mla")), random_sequences(11)
+    (expected,) = log_probs(model, [tokens])
+    tokens = tokens.to(device)
+    logits = model(tokens[None], torch.arange(11, device=device)[None], None)[0, :-1]
+    actual = logits.log_softmax(-1).gather(1, tokens[1:, None]).squeeze(1)
+    assert_close(actual, expected, atol=1e-4, rtol=1e-4)

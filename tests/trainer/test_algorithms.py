@@ -1,0 +1,114 @@
+"""PPO's arithmetic against verl 0.9.1's own functions, which work on padded matrices."""
+
+from types import SimpleNamespace
+from typing import get_args
+
+import numpy
+import pytest
+import torch
+from torch.testing import assert_close
+
+from mcore_trainer.algorithms.advantages import gae, grpo, whiten
+from mcore_trainer.algorithms.kl import kl_estimate, next_kl_coefficient
+from mcore_trainer.algorithms.losses import policy_terms, token_weights, value_terms
+from mcore_trainer.config.schema import Actor, Aggregation, KLControl
+from mcore_trainer.metrics import update_metrics
+from support.verl import core_algos
+
+LENGTHS = torch.tensor([1, 37, 8, 2, 16, 17, 1, 33, 5, 9, 40, 3])
+MASK = torch.arange(40) < LENGTHS[:, None]
+each_mode = pytest.mark.parametrize("mode", get_args(Aggregation))
+
+
+@pytest.fixture(scope="module")
+def verl():
+    return core_algos()
+
+
+def matrices(count, scale=1.0):
+    return [torch.randn(MASK.shape) * scale * MASK for _ in range(count)]
+
+
+def assert_same_loss(ours, theirs, leaf):
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(loss, leaf)[0] for loss in (ours, theirs)))
+
+
+@pytest.mark.parametrize(("gamma", "lam"), [(1.0, 1.0), (0.99, 0.95), (0.5, 0.0), (0.0, 1.0)])
+def test_gae(gamma, lam, verl):
+    rewards, values = matrices(2)
+    expected = verl.compute_gae_advantage_return(rewards, values, MASK.float(), gamma, lam)
+    actual = gae(rewards[MASK], values[MASK], LENGTHS, gamma, lam)
+    assert_close(list(actual), [x[MASK] for x in expected])
+
+
+def test_whitening(verl):
+    values = matrices(1)[0] * 5 + 3
+    assert_close(whiten(values[MASK]), verl.verl_F.masked_whiten(values, MASK)[MASK])
+    with pytest.raises(ValueError, match="two or more"):
+        whiten(torch.ones(1))
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("divide", [True, False])
+def test_grpo(size, divide, verl):
+    (rewards,) = matrices(1)
+    rewards[:4] = 0
+    expected, _ = verl.compute_grpo_outcome_advantage(
+        rewards, MASK, numpy.arange(12) // size, norm_adv_by_std_in_grpo=divide
+    )
+    assert_close(grpo(rewards[MASK], LENGTHS, size, divide), expected[MASK])
+
+
+@pytest.mark.parametrize("kind", ["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"])
+@pytest.mark.parametrize("suffix", ["", "+"])
+def test_kl_estimators(kind, suffix, verl):
+    leaf = torch.cat([torch.randn(50), torch.tensor([-30.0, 30, -5, 15])]).requires_grad_()
+    reference, weights = torch.randn(2, 54)
+    ours, theirs = (f(leaf, reference, kind + suffix) for f in (kl_estimate, verl.kl_penalty))
+    assert_close(ours, theirs)
+    assert_same_loss(ours @ weights, theirs @ weights, leaf)
+
+
+def test_adaptive_kl(verl):
+    theirs, ours = verl.AdaptiveKLController(0.1, 0.05, 100), 0.1
+    control = KLControl(type="adaptive", target_kl=0.05, horizon=100)
+    for kl in (0.2, 0.055, 0.0, 0.048):
+        theirs.update(kl, 64)
+        ours = next_kl_coefficient(ours, kl, 64, control)
+        assert ours == pytest.approx(theirs.value)
+
+
+@each_mode
+@pytest.mark.parametrize("clips", [{}, {"clip_ratio_low": None, "clip_ratio_high": 0.28}])
+def test_policy_loss(mode, clips, verl):
+    config = Actor(clip_ratio=0.1, entropy_coeff=0.3, use_kl_loss=True, kl_loss_coef=0.7, **clips)
+    old, leaf, reference, advantages = matrices(4)
+    leaf[1, :2] = torch.tensor([25.0, -25.0])
+    leaf.requires_grad_()
+    settings = SimpleNamespace(**vars(config), get=vars(config).get, global_batch_info={})
+    expected, metrics = verl.compute_policy_loss_vanilla(
+        old, leaf, advantages, MASK, mode, settings
+    )
+    metrics["actor/pg_loss"] = expected.item()
+    expected = expected - 0.3 * verl.agg_loss(leaf.cos(), MASK, mode)
+    expected = expected + 0.7 * verl.agg_loss(verl.kl_penalty(leaf, reference, "k3"), MASK, mode)
+
+    fields = {"old_log_probs": old, "ref_log_probs": reference, "advantages": advantages}
+    flat = {name: values[MASK] for name, values in fields.items()}
+    terms = policy_terms(leaf[MASK], leaf[MASK].cos(), flat, config)
+    weights = token_weights(LENGTHS, mode, 40)
+    assert_same_loss(terms["loss"] @ weights, expected, leaf)
+    ours = update_metrics({name: x.detach() for name, x in terms.items()}, weights)
+    assert min(metrics["actor/pg_clipfrac"], metrics["actor/pg_clipfrac_lower"]) > 0
+    assert {x: ours[x.removeprefix("actor/")] for x in metrics} == pytest.approx(metrics, rel=1e-5)
+
+
+@each_mode
+def test_value_loss(mode, verl):
+    leaf, returns, old = matrices(3)
+    leaf.requires_grad_()
+    expected, clipped = verl.compute_value_loss(leaf, returns, old, MASK, 0.5, mode)
+    terms = value_terms(leaf[MASK], {"values": old[MASK], "returns": returns[MASK]}, 0.5)
+    assert_same_loss(terms["loss"] @ token_weights(LENGTHS, mode, 40), expected, leaf)
+    assert_close(terms["vf_clipfrac"].float().mean(), clipped)

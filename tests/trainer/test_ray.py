@@ -1,0 +1,180 @@
+"""`mcore-trainer train` through a real, private Ray."""
+
+import ipaddress
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mcore_trainer.cli import main
+from mcore_trainer.config import read_config
+from support.jobs import read_metrics, train, train_command, user_environment
+
+TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
+
+
+class Watched(NamedTuple):
+    code: int
+    addresses: set
+    processes: set
+
+
+def watch(command, when=lambda: False, send=None, **options):
+    """Run a job, noting its processes and their sockets. Sends it a signal once `when` holds."""
+    job = psutil.Popen(command, env=user_environment(), **options)
+    addresses, processes = set(), set()
+    while job.poll() is None:
+        with suppress(psutil.Error):
+            processes.update([job, *job.children(recursive=True)])
+        for process in processes:
+            with suppress(psutil.Error):
+                ends = [(x.laddr, x.raddr) for x in process.net_connections("inet")]
+                addresses.update(end.ip for pair in ends for end in pair if end)
+        if send and when():
+            job.send_signal(send)
+            send = None
+        time.sleep(0.2)
+    return Watched(job.returncode, addresses, processes)
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process.cmdline())
+    return found
+
+
+@pytest.fixture(scope="module")
+def finished(demo, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    steps = ["trainer.total_training_steps=3", "trainer.save_freq=2"]
+    watched = watch(train_command([*demo, *TWO_ON_CPU, *steps], folder))
+    assert watched.code == 0
+    return folder, watched
+
+
+def test_it_stays_on_loopback_and_leaves_no_process(finished):
+    _, watched = finished
+    assert len(watched.processes) > 4
+    assert watched.addresses
+    for address in watched.addresses:
+        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    assert not alive(watched.processes)
+
+
+def test_the_run_folder(finished):
+    folder, _ = finished
+    rows = read_metrics(folder)
+    assert [row["training/global_step"] for row in rows] == [0, 1, 2, 3]
+    assert "val-core/reverse/acc/mean@1" in rows[0].keys() & rows[3].keys()
+    assert max(row["training/rollout_log_probs_diff_max"] for row in rows[1:]) < 1e-4
+    logged = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("actor/pg_loss")
+    assert [x.value for x in logged] == pytest.approx([x["actor/pg_loss"] for x in rows[1:]])
+    assert read_config(folder / "resolved_config.yaml").trainer.total_training_steps == 3
+
+
+def test_export_gives_the_newest_model_to_transformers(finished, tmp_path, capsys):
+    folder, _ = finished
+    assert main(["export", str(folder), str(tmp_path / "new")]) == 0
+    assert main(["export", str(folder / "global_step_2"), str(tmp_path / "old")]) == 0
+    new, old = (AutoModelForCausalLM.from_pretrained(tmp_path / x) for x in ("new", "old"))
+    assert not new.lm_head.weight.equal(old.lm_head.weight)
+    assert AutoTokenizer.from_pretrained(tmp_path / "new").encode("12=") == [1, 2, 10]
+    assert main(["export", str(folder), str(tmp_path / "old")]) == 2
+    assert "is in use" in capsys.readouterr().err
+
+
+def test_an_earlier_run_is_never_overwritten(finished, demo, tmp_path, capsys):
+    from mcore_trainer.run_folder import RunFolder
+
+    folder, _ = finished
+    assert main([*train_command(demo, folder)[3:], "trainer.resume_mode=auto"]) == 2
+    assert "holds a checkpoint" in capsys.readouterr().err
+    (tmp_path / "metrics.jsonl").write_text("kept")
+    RunFolder(tmp_path).begin(read_config(folder / "resolved_config.yaml"), {})
+    assert (tmp_path / "earlier_1/metrics.jsonl").read_text() == "kept"
+
+
+def test_two_workers_equal_one(demo, tmp_path):
+    # With top-k 1 the rollouts do not depend on each worker's random numbers.
+    same = [*demo, "actor_rollout_ref.rollout.top_k=1", "trainer.total_training_steps=2"]
+    one = train([*same, "trainer.device=cpu"], tmp_path / "1")
+    two = train([*same, *TWO_ON_CPU], tmp_path / "2")
+    for name in ("critic/score/mean", "actor/pg_loss", "actor/grad_norm", "critic/grad_norm"):
+        assert [x[name] for x in two[1:]] == pytest.approx([x[name] for x in one[1:]], abs=1e-4)
+    saved = "global_step_2/actor/model/huggingface/model.safetensors"
+    assert_close(*(load_file(tmp_path / x / saved) for x in "12"), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.mcore
+def test_steps_run_on_the_default_device(demo, tmp_path):
+    rows = train([*demo, "trainer.total_training_steps=2", "data.val_files=null"], tmp_path)
+    assert min(row["actor/grad_norm"] for row in rows) > 0
+
+
+@pytest.mark.parametrize(
+    "send", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
+def test_a_signal_leaves_no_process(send, demo, tmp_path):
+    def training():
+        return (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size
+
+    watched = watch(train_command([*demo, "trainer.device=cpu"], tmp_path), training, send)
+    assert watched.code != 0
+    if send == signal.SIGKILL:  # Then Ray's processes have to notice by themselves.
+        deadline = time.monotonic() + 90
+        while alive(watched.processes) and time.monotonic() < deadline:
+            time.sleep(0.5)
+    assert not alive(watched.processes)
+
+
+def test_a_fault_in_a_worker_is_a_message(demo, tmp_path):
+    command = train_command([*demo, f"critic.model.path={tmp_path}", *TWO_ON_CPU], tmp_path)
+    done = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
+    assert done.returncode == 2
+    assert f"Cannot read {tmp_path}/config.json" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_workers_with_different_patches_stop_the_job():
+    code = """
+from mcore_trainer.workers.cluster import ray_cluster
+with ray_cluster() as cluster:
+    import ray
+    from mcore_trainer.workers.group import check_agreement
+    from mcore_trainer.workers.host import Host
+    skips = [cluster.worker_environment | {"MCORE_PATCHES_SKIP": x} for x in ("", "all")]
+    hosts = [ray.remote(Host).remote(environment, "cpu") for environment in skips]
+    check_agreement(ray.get([host.report.remote() for host in hosts]))
+"""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
+    assert (
+        "Workers 0 and 1 differ in patch local_attention_packed: applied and skipped" in done.stderr
+    )
+
+
+def test_the_public_functions_join_the_ranks_under_torchrun(checkpoint, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import sys, torch, mcore_compat, mcore_trainer
+mcore_trainer.initialize(device="cpu")
+assert mcore_compat.process_groups().dp.size() == 2
+mcore_trainer.save_model(mcore_trainer.load_model("{checkpoint("mla")}"), "{tmp_path}/out")
+mcore_trainer.load_model("{tmp_path}/out")
+assert "ray" not in sys.modules
+""")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run([*command, script], check=True, env=user_environment(GLOO_SOCKET_IFNAME="lo"))

@@ -1,0 +1,62 @@
+"""The scheduler against a cache of plain lists, and the helpers that split batches."""
+
+import random
+
+import pytest
+
+from mcore_trainer.rollout.scheduler import Sample, Scheduler
+from mcore_trainer.spans import even_runs, runs_within
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_every_sequence_reads_back_its_own_tokens(seed):
+    rng = random.Random(seed)
+    size, rows, limit, n = (rng.randint(1, top) for top in (5, 6, 20, 8))
+    prompts = [[rng.random() for _ in range(rng.randint(1, 15))] for _ in range(6)]
+    groups = [[Sample(prompt, limit) for _ in range(n)] for prompt in prompts]
+    pages = (15 + limit) // size + 3 + rng.choice([0, 3, 500])
+    scheduler = Scheduler(groups, pages, size, rows, steps=rng.randint(1, 6))
+    cache, finished = [[None] * size for _ in range(pages)], []
+    while not scheduler.done:
+        round_ = scheduler.plan()
+        assert 0 < len(round_.rows) <= rows
+        for tokens, held in round_.prefills:
+            for position, token in enumerate(tokens):
+                cache[held[position // size]][position % size] = token
+        for target, page in [(target, cache[source].copy()) for source, target in round_.copies]:
+            cache[target] = page
+        active = list(round_.rows)
+        for _ in range(round_.steps):
+            for sample in active:
+                assert 0 not in sample.pages
+                cache[sample.pages[sample.cached // size]][sample.cached % size] = sample.last_token
+            for sample in active:
+                read = [token for page in sample.pages for token in cache[page]]
+                assert read[: sample.cached + 1] == sample.tokens
+                sample.completion.tokens.append(rng.random())
+            active = [x for x in active if x.remaining and x.last_token > 0.1]
+        for sample in [x for x in round_.rows if x not in active]:
+            scheduler.finish(sample)
+            finished.append(sample)
+    assert len(finished) == len(set(finished)) == 6 * n
+
+
+def test_a_waiting_sequence_takes_a_finished_ones_row():
+    samples = [Sample([1, 2], 50) for _ in range(3)]
+    scheduler = Scheduler([[x] for x in samples], pages=99, page_size=4, rows=2, steps=1)
+    assert scheduler.plan().rows == samples[:2]
+    scheduler.finish(samples[0])
+    assert scheduler.plan().rows == samples[1:]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_runs_cover_everything_in_order(seed):
+    rng = random.Random(seed)
+    sizes = [rng.choice([1, 5, 30, 200]) for _ in range(rng.randint(1, 12))]
+    budgeted = [sizes[run] for run in runs_within(sizes, 40, 3)]
+    assert all(len(run) == 1 or (sum(run) <= 40 and len(run) <= 3) for run in budgeted)
+    even = [sizes[run] for run in even_runs(sizes, 4)]
+    assert len(even) == 4
+    assert sum(map(bool, even)) == min(4, len(sizes))
+    assert max(map(sum, even)) <= sum(sizes) / 4 + max(sizes)
+    assert [x for run in budgeted for x in run] == [x for run in even for x in run] == sizes

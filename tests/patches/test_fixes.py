@@ -13,6 +13,7 @@ import mcore_compat
 import mcore_patches
 from mcore_patches.fixes import PATCHES
 from mcore_trainer import load_model, log_probs
+from megatron.core.transformer.moe.router import TopKRouter
 from support.models import random_sequences, relative_error, save_tiny
 
 pytestmark = pytest.mark.mcore
@@ -50,14 +51,17 @@ def test_every_fix_has_a_test():
 
 @pytest.mark.parametrize("name", CRASHES)
 def test_the_fault_shows_exactly_inside_the_gate(name, checkpoint):
-    model, error, message = CRASHES[name]
+    tiny, error, message = CRASHES[name]
     status = status_of(name)
     needs_met = not (status.needs and mcore_compat.has_te())
     faulty = needs_met and mcore_compat.mcore_in(status.releases)
     assert status.state == ("applied" if faulty else "skipped")
 
     def run():
-        torch.cat(log_probs(load_model(checkpoint(model)), random_sequences(5, 9))).sum().backward()
+        model = load_model(checkpoint(tiny))
+        torch.cat(log_probs(model, random_sequences(5, 9))).sum().backward()
+        if router := getattr(model.decoder.layers[-1].mlp, "router", None):
+            TopKRouter.gating(router, router.weight)  # Loaded models have a gating of their own.
 
     run()
     with skipping(name):

@@ -77,7 +77,8 @@ def _pick(weights: tl.tensor, fraction: tl.tensor, SIZE: tl.constexpr) -> tuple[
     last_reached = tl.max(tl.where((weights > 0) & (left >= 0), index, first))
     picked = tl.where(fraction > 0, last_reached, first)
     here = index == picked
-    return picked, tl.sum(tl.where(here, left, 0.0)) / tl.sum(tl.where(here, weights, 0.0))
+    into = tl.sum(tl.where(here, left, 0.0)) / tl.sum(tl.where(here, weights, 0.0))
+    return picked, tl.where(fraction > 0, into, 0.0)
 
 
 @triton.jit

@@ -9,11 +9,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.transformer.moe.router import TopKRouter
 
 
 class DeepSeekRouter(TopKRouter):
-    """mcore's router, with its weights and its gating, under DeepSeek's rule."""
+    """mcore's router, with its weights, under DeepSeek's rule."""
 
     hf: Any
 
@@ -21,6 +22,10 @@ class DeepSeekRouter(TopKRouter):
     def adopt(cls, router: TopKRouter, hf: Any) -> None:
         """Convert a built router. Older releases have no slot for one in the layer spec."""
         router.__class__, router.hf = cls, hf
+
+    def gating(self, x: torch.Tensor) -> torch.Tensor:
+        """In true fp32: where Transformer Engine is installed, mcore's rounds to TF32."""
+        return F.linear(x.float(), self.weight.float())
 
     def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`[tokens, top-k]` experts and their gates, with no host synchronisation."""

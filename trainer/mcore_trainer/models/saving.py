@@ -29,7 +29,7 @@ def save(model: Model, folder: Path) -> None:
                 _write(model, Path(staging))
                 _replace(folder, Path(staging))
     finally:
-        dist.barrier()
+        dist.barrier(device_ids=[model.device.index] if model.device.type == "cuda" else None)
 
 
 def _write(model: Model, folder: Path) -> None:

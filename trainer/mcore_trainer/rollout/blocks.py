@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
 from mcore_compat.kernels.experts import ExpertWeights, mix_experts
-from mcore_compat.kernels.log_probs import matmul_fp32
 from mcore_compat.kernels.paged_attention import Pages, paged_attention
 from mcore_compat.kernels.pointwise import rms_norm, swiglu
 from mcore_compat.kernels.varlen import varlen_attention
@@ -117,6 +116,6 @@ class Experts:
         self.shared = MLP(shared) if shared else None
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        chosen, gates = self.router.choose(matmul_fp32(x, self.router.weight.T))
+        chosen, gates = self.router.choose(self.router.gating(x))
         mixed = mix_experts(x, chosen, gates, self.up, self.down)
         return mixed if self.shared is None else mixed + self.shared(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import warnings
@@ -60,6 +61,7 @@ class Host:
         from .worker import Worker
 
         self._worker = Worker(config, steps)
+        gc.freeze()  # Else each full collection walks every object of torch and mcore, mid-step.
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._worker, method)(*args)

@@ -33,6 +33,7 @@ def time_ours(folder: Path, steps: int, use_te: bool, overrides: list[str]) -> d
         "algorithm.adv_estimator": "grpo",
         "actor_rollout_ref.model.path": folder / "model",
         "actor_rollout_ref.actor.ppo_mini_batch_size": workload.PROMPTS,
+        "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": 64 * 384,  # TRL's larger size.
         "actor_rollout_ref.rollout.n": workload.SAMPLES,
         "actor_rollout_ref.rollout.ignore_eos": True,
         "reward.custom_reward_function.path": HERE / "workload.py",

@@ -10,7 +10,8 @@ from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
 from mcore_compat.kernels.experts import ExpertWeights, grouped_linear, mix_experts
 from mcore_compat.kernels.paged_attention import PAGE, Pages, paged_attention
 from mcore_compat.kernels.pointwise import rms_norm, swiglu
-from mcore_compat.kernels.sampling import draw, lowest_kept
+from mcore_compat.kernels.rope import rope
+from mcore_compat.kernels.sampling import draw, lowest_kept, nucleus_floor
 from mcore_compat.kernels.varlen import varlen_attention
 from support.models import relative_error
 
@@ -69,11 +70,11 @@ def test_write_gqa(queries, width, normed, dtype):
     check(cache, cache32)
 
 
-@pytest.mark.parametrize(("heads", "rank", "rope"), [(16, 512, 64), (3, 40, 12)])
-def test_write_mla(heads, rank, rope, dtype):
-    shapes = (5, heads, 24 + rope), (5, rank + rope), (rank,)
+@pytest.mark.parametrize(("heads", "rank", "tail"), [(16, 512, 64), (3, 40, 12)])
+def test_write_mla(heads, rank, tail, dtype):
+    shapes = (5, heads, 24 + tail), (5, rank + tail), (rank,)
     inputs = [torch.randn(shape, dtype=dtype) for shape in shapes]
-    at, cache = placement(5, rope // 2, 32), torch.randn(32, 1, rank + rope, dtype=dtype)
+    at, cache = placement(5, tail // 2, 32), torch.randn(32, 1, rank + tail, dtype=dtype)
     (cache32,) = fp32(cache)
     expected = write_mla.reference(*fp32(*inputs), 0.1, at, cache32)
     check(write_mla.triton(*inputs, 0.1, at, cache), expected)
@@ -192,3 +193,32 @@ def test_varlen_attention_equals_a_masked_softmax(groups, key, value, causal, dt
     (expected * weights).sum().backward()
     for x, y in zip(ours, theirs, strict=True):
         check(x.grad, y.grad)
+
+
+@pytest.mark.parametrize(("vocabulary", "spread"), [(3, 1), (50, 8), (20_000, 4)])
+@pytest.mark.parametrize("top_p", [0.01, 0.5, 0.9])
+def test_nucleus_floor(vocabulary, spread, top_p):
+    logits = torch.randn(4, vocabulary) * spread
+    logits[0], logits[1] = 2.0, logits[1].round()  # Ties.
+    expected = nucleus_floor.reference(logits, 0.7, top_p)
+    assert nucleus_floor.triton(logits, 0.7, top_p).equal(expected)
+
+
+def test_nucleus_floor_ends_on_logits_that_are_not_finite():
+    logits = torch.randn(4, 50)
+    logits[range(3), 7] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    expected = nucleus_floor.reference(logits[2:], 1.0, 0.5)
+    assert nucleus_floor.triton(logits, 1.0, 0.5)[2:].equal(expected)
+
+
+@pytest.mark.parametrize(("heads", "width", "pairs"), [(16, 128, False), (3, 12, True)])
+def test_rope(heads, width, pairs, dtype):
+    ours = torch.randn(5, 2, heads, width + 16, dtype=dtype, requires_grad=True)
+    theirs = ours.detach().float().requires_grad_()
+    angles, weights = torch.randn(5, width) * 900, torch.randn(5, 2, heads, width)
+    actual = rope.triton(ours[..., 16:], angles, pairs, 1.2)
+    expected = rope.reference(theirs[..., 16:], angles, pairs, 1.2)
+    check(actual.detach(), expected.detach())
+    (actual * weights).sum().backward()
+    (expected * weights).sum().backward()
+    check(ours.grad, theirs.grad)

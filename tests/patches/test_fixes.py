@@ -7,13 +7,13 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.moe.router import TopKRouter
 from torch.testing import assert_close
 
 import mcore_compat
 import mcore_patches
 from mcore_patches.fixes import PATCHES
 from mcore_trainer import load_model, log_probs
-from megatron.core.transformer.moe.router import TopKRouter
 from support.models import random_sequences, relative_error, save_tiny
 
 pytestmark = pytest.mark.mcore
@@ -26,6 +26,8 @@ CRASHES = {
     "mla_quantized_tensor": ("mla", TypeError, "isinstance"),
     "router_gemm": ("mla_moe", NameError, "te_general_gemm"),
 }
+
+SPEED_UPS = ["rope_packed", "rope_fused"]
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def status_of(name):
 
 
 def test_every_fix_has_a_test():
-    assert {patch.name for patch in PATCHES} == {*CRASHES, "mla_value_unpadded"}
+    assert {patch.name for patch in PATCHES} == {*CRASHES, *SPEED_UPS, "mla_value_unpadded"}
 
 
 @pytest.mark.parametrize("name", CRASHES)
@@ -70,6 +72,27 @@ def test_the_fault_shows_exactly_inside_the_gate(name, checkpoint):
                 run()
         else:
             run()
+
+
+@pytest.mark.parametrize("name", ["rope_packed", pytest.param("rope_fused", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tiny", ["qwen2", "mla_moe"])
+def test_a_speed_up_gives_stock_results_in_fewer_operations(name, tiny, checkpoint):
+    sequences = random_sequences(*range(2, 22))
+
+    def run():
+        model = load_model(checkpoint(tiny))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            scores = torch.cat(log_probs(model, sequences))
+        scores.mean().backward()
+        return len(profile.events()), [scores, model.embedding.word_embeddings.weight.grad]
+
+    status = status_of(name)
+    assert (status.state == "applied") == mcore_compat.mcore_in(status.releases)
+    operations, results = run()
+    with skipping(name):
+        stock_operations, stock_results = run()
+    assert_close(results, stock_results, atol=1e-4, rtol=1e-4)
+    assert operations < stock_operations or status.state == "skipped"
 
 
 @pytest.mark.te

@@ -15,11 +15,15 @@ _CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24}
 _BLOCK = 4096
 
 
-def matmul_fp32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def matmul_fp32(
+    a: torch.Tensor, b: torch.Tensor, add_to: torch.Tensor | None = None
+) -> torch.Tensor:
     """`a @ b`, left in fp32. Rounding a logit of 20 to bf16 would move it by up to 0.06."""
-    if a.is_cuda and a.dtype != torch.float32:
+    if not a.is_cuda or a.dtype == torch.float32:
+        return a.float() @ b.float() if add_to is None else add_to.addmm_(a.float(), b.float())
+    if add_to is None:
         return torch.mm(a, b, out_dtype=torch.float32)
-    return a.float() @ b.float()
+    return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
 
 
 def _row_stats(logits: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:
@@ -163,7 +167,7 @@ class _TokenLogProbs(torch.autograd.Function):
                 logits, targets[rows], ctx.temperature, stats[rows], grads[rows], hidden.dtype
             )
             torch.mm(of_logits, weight, out=of_hidden[rows])
-            of_weight += matmul_fp32(of_logits.T, hidden[rows])
+            matmul_fp32(of_logits.T, hidden[rows], add_to=of_weight)
         return of_hidden, of_weight.to(weight.dtype), None, None
 
 

@@ -11,24 +11,83 @@ from .twin import Twin
 _CHUNK = 4096
 
 
+def _nucleus_floor(logits: torch.Tensor, temperature: float, top_p: float) -> torch.Tensor:
+    """Each row's largest logit at or above which lies `top_p` of the probability, or more."""
+    best = logits.sort(descending=True).values
+    reached = (best / temperature).softmax(dim=1).cumsum(dim=1)
+    return best.gather(1, (reached[:, :-1] < top_p).sum(dim=1, keepdim=True)).squeeze(1)
+
+
+@triton.jit
+def _around(
+    row_ptr: tl.tensor,
+    pivot: tl.tensor,
+    peak: tl.tensor,
+    inverse_temperature: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weight of the logits above `pivot`, the least of those, and the largest of the rest."""
+    weight = tl.zeros([BLOCK], tl.float32)
+    above = tl.full([BLOCK], float("inf"), tl.float32)
+    below = -above
+    for start in range(0, VOCABULARY, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        logits = tl.load(row_ptr + column, mask=column < VOCABULARY, other=float("-inf"))
+        weight += tl.where(logits > pivot, tl.exp((logits - peak) * inverse_temperature), 0.0)
+        above = tl.where(logits > pivot, tl.minimum(above, logits), above)
+        below = tl.where(logits <= pivot, tl.maximum(below, logits), below)
+    return tl.sum(weight), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _nucleus_floor_kernel(
+    logits_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    inverse_temperature: tl.tensor,
+    top_p: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Bisects in place of a sort. Both ends are always logits of the row, so they come to meet."""
+    row = tl.program_id(0).to(tl.int64)
+    row_ptr, peak = logits_ptr + row * VOCABULARY, tl.load(peaks_ptr + row)
+    total, low, _ = _around(row_ptr, float("-inf"), peak, inverse_temperature, VOCABULARY, BLOCK)
+    high = peak
+    while low < high:
+        middle = (low + high) / 2
+        pivot = tl.where((low < middle) & (middle < high), middle, low)
+        weight, above, below = _around(row_ptr, pivot, peak, inverse_temperature, VOCABULARY, BLOCK)
+        low = tl.where(weight >= top_p * total, above, low)
+        high = tl.where(weight >= top_p * total, high, below)
+    tl.store(out_ptr + row, high)
+
+
+def _nucleus_floor_triton(logits: torch.Tensor, temperature: float, top_p: float) -> torch.Tensor:
+    rows, vocabulary = logits.shape
+    out, block = logits.new_empty(rows), min(triton.next_power_of_2(vocabulary), 2 * _CHUNK)
+    _nucleus_floor_kernel[(rows,)](
+        logits, logits.amax(dim=1), out, 1 / temperature, top_p, vocabulary, block, num_warps=16
+    )
+    return out
+
+
+nucleus_floor = Twin(_nucleus_floor, _nucleus_floor_triton)
+
+
 def lowest_kept(
     logits: torch.Tensor, temperature: float, top_k: int, top_p: float
 ) -> torch.Tensor | None:
     """Each row's smallest logit that survives top-k and then top-p; None if all survive."""
-    vocabulary = logits.shape[1]
     if top_k == 1:
         return logits.amax(dim=1)
-    if 0 < top_k < vocabulary:
-        best = logits.topk(top_k).values
-    elif top_p < 1:
-        best = logits.sort(descending=True).values
-    else:
-        return None
-    if top_p >= 1:
-        return best[:, -1].contiguous()
-    reached = (best / temperature).softmax(dim=1).cumsum(dim=1)
-    last = (reached[:, :-1] < top_p).sum(dim=1, keepdim=True)
-    return best.gather(1, last).squeeze(1)
+    cuts = 0 < top_k < logits.shape[1]
+    if cuts:
+        logits = logits.topk(top_k, sorted=False).values
+    if top_p < 1:
+        return nucleus_floor(logits, temperature, top_p)
+    return logits.amin(dim=1) if cuts else None
 
 
 def _draw(

@@ -1,5 +1,6 @@
 """The patches of the drop-in import. Their modules import torch and mcore only inside functions."""
 
-from . import local_attention, mla_packed, mla_value, without_te
+from . import local_attention, mla_packed, mla_value, rope, without_te
 
-PATCHES = (*local_attention.PATCHES, *mla_packed.PATCHES, *mla_value.PATCHES, *without_te.PATCHES)
+_FAMILIES = (local_attention, mla_packed, mla_value, without_te, rope)
+PATCHES = tuple(patch for family in _FAMILIES for patch in family.PATCHES)

@@ -12,10 +12,15 @@ from .source import upstream
 
 _MLA = "megatron.core.transformer.multi_latent_attention"
 _MOE = "megatron.core.transformer.moe.moe_utils"
+_IN_ORDER = ["TELinear", "fp8"]
 
 
 def _mistakes_te_for_present(module: ModuleType) -> bool:
-    return getattr(module, "HAVE_TE", False) and sys.modules.get("transformer_engine") is None
+    if not getattr(module, "HAVE_TE", False) or sys.modules.get("transformer_engine") is not None:
+        return False
+    # The flag is wrong from 0.14, but does harm only where FP8 being off does not come first.
+    used = [x for x in module.MultiLatentAttention.__init__.__code__.co_names if x in _IN_ORDER]
+    return used == _IN_ORDER
 
 
 def _gemm_is_unbound(module: ModuleType) -> bool:
@@ -33,7 +38,7 @@ PATCHES = (
         name="mla_te_flag",
         kind="fix",
         target=_MLA,
-        gate=Gate(">=0.14,<0.17", _mistakes_te_for_present),
+        gate=Gate(">=0.16,<0.17", _mistakes_te_for_present),
         reason="MLA takes an absent Transformer Engine for present, and cannot be built.",
         install=lambda module, edits: edits.set(module, "HAVE_TE", False),
         upstream=upstream("0.16.1", _MLA),

@@ -15,14 +15,14 @@ from .kl import kl_estimate
 
 def token_weights(lengths: torch.Tensor, mode: Aggregation, scale_factor: float) -> torch.Tensor:
     """The weight of each response token of a mini-batch, under one of verl's aggregation modes."""
-    divisor = {
+    divisors: dict[str, torch.Tensor | float] = {
         "token-mean": lengths.sum(),
         "token-sum": 1,
         "seq-mean-token-sum": len(lengths),
         "seq-mean-token-mean": len(lengths) * lengths,
         "seq-mean-token-sum-norm": len(lengths) * scale_factor,
-    }[mode]
-    return (torch.ones(len(lengths)) / divisor).repeat_interleave(lengths)
+    }
+    return (torch.ones(len(lengths)) / divisors[mode]).repeat_interleave(lengths)
 
 
 def policy_terms(

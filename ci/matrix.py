@@ -1,0 +1,49 @@
+"""Runs the version-dependent tests on each Megatron-Core release in versions.txt, or those named.
+
+Each release is installed once, without dependencies, into a folder of its own under .cache.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+CACHE = ROOT / ".cache/mcore"
+
+
+def install(version: str) -> Path:
+    folder = CACHE / version
+    if not folder.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            target = Path(scratch, "site")
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+            subprocess.run([*pip, f"--target={target}", f"megatron-core=={version}"], check=True)
+            target.rename(folder)
+    return folder
+
+
+def passes(version: str) -> bool:
+    paths = [str(install(version)), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    ask = [sys.executable, "-c", "import mcore_compat; print(mcore_compat.mcore_version())"]
+    found = subprocess.check_output(ask, env=environment, text=True).strip()
+    print(f"\nmegatron-core {found}", flush=True)
+    if found != version:
+        raise SystemExit(f"Installed {version}, but {found} is what Python finds.")
+    pytest = [sys.executable, "-m", "pytest", "-q", "-m", "mcore and not slow"]
+    return subprocess.run(pytest, cwd=ROOT, env=environment).returncode == 0
+
+
+def main() -> int:
+    versions = sys.argv[1:] or (ROOT / "ci/versions.txt").read_text().split()
+    results = {version: passes(version) for version in versions}
+    for version, passed in results.items():
+        print(f"{version:<10}{'passed' if passed else 'FAILED'}")
+    return int(not all(results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -6,8 +6,10 @@ import dataclasses
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
@@ -39,6 +41,8 @@ def transformer_config(
     }
     if unknown := sorted(fields.keys() - known):
         raise ValueError(f"{kind.__name__} of megatron-core {mcore_version()} has no {unknown}.")
+    te_experts = use_te and bool(fields.get("num_moe_experts"))
+    te_gqa = use_te and kind is TransformerConfig
     defaults = {
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
@@ -50,7 +54,10 @@ def transformer_config(
         "expert_model_parallel_size": groups.ep.size(),
         "variable_seq_lengths": True,
         "moe_token_dispatcher_type": "alltoall",
-        "moe_grouped_gemm": use_te and bool(fields.get("num_moe_experts")),
+        "moe_grouped_gemm": te_experts,
+        # Old releases look for these two where newer Transformer Engine no longer has them.
+        "moe_permute_fusion": te_experts and moe_utils.fused_permute_with_probs is not None,
+        "apply_rope_fusion": te_gqa and rope_utils.fused_apply_rotary_pos_emb_thd is not None,
     }
     config = kind(**{**defaults, **fields})
     # A field only in newer releases; `block_spec` reads it on all.

@@ -27,6 +27,7 @@ CRASHES = {
     "router_gemm": ("mla_moe", NameError, "te_general_gemm"),
 }
 
+SILENT = ["mla_value_unpadded", "moe_combine_fp32"]
 SPEED_UPS = ["rope_packed", "rope_fused"]
 
 
@@ -48,7 +49,7 @@ def status_of(name):
 
 
 def test_every_fix_has_a_test():
-    assert {patch.name for patch in PATCHES} == {*CRASHES, *SPEED_UPS, "mla_value_unpadded"}
+    assert {patch.name for patch in PATCHES} == {*CRASHES, *SPEED_UPS, *SILENT}
 
 
 @pytest.mark.parametrize("name", CRASHES)
@@ -95,6 +96,21 @@ def test_a_speed_up_gives_stock_results_in_fewer_operations(name, tiny, checkpoi
     assert operations < stock_operations or status.state == "skipped"
 
 
+@pytest.mark.gpu
+def test_two_passes_through_experts_agree(checkpoint):
+    model = load_model(checkpoint("mla_moe"), torch.bfloat16, use_te=False)
+    sequences = random_sequences(*[64] * 4)
+
+    def share_that_differs():
+        with torch.no_grad():
+            passes = torch.stack([torch.cat(log_probs(model, sequences)) for _ in range(10)])
+        return (passes != passes[0]).any(dim=0).float().mean()
+
+    assert share_that_differs() == 0
+    with skipping("moe_combine_fp32"):
+        assert share_that_differs() > 0
+
+
 @pytest.mark.te
 def test_packed_mla_gradients_are_right_on_cudnn(tmp_path):
     from transformer_engine.pytorch.utils import get_cudnn_version
@@ -113,10 +129,14 @@ def test_packed_mla_gradients_are_right_on_cudnn(tmp_path):
         return model.decoder.layers[0].self_attention.linear_q_up_proj.weight.grad
 
     expected = query_gradient(torch.float32)
-    assert relative_error(query_gradient(torch.bfloat16), expected) < 0.02
+    error = relative_error(query_gradient(torch.bfloat16), expected)
+    print(f"cuDNN {get_cudnn_version()}: gradient error {error:.4f}")
+    assert error < 0.02
     if get_cudnn_version()[:2] == (9, 14) and mcore_compat.mcore_in(">=0.18"):
         with skipping("mla_value_unpadded"):
-            assert relative_error(query_gradient(torch.bfloat16), expected) > 0.1
+            error = relative_error(query_gradient(torch.bfloat16), expected)
+        print(f"without the patch: {error:.4f}")
+        assert error > 0.1
 
 
 def local_attention(mask_type=AttnMaskType.causal, **fields):

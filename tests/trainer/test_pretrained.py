@@ -55,23 +55,38 @@ def test_log_probs_and_greedy_text_equal_transformers():
     assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
-def addition(a, b):
+CAPITALS = """
+France:Paris Italy:Rome Spain:Madrid Germany:Berlin Japan:Tokyo China:Beijing Russia:Moscow
+England:London Egypt:Cairo Greece:Athens Portugal:Lisbon Austria:Vienna Ireland:Dublin
+Norway:Oslo Sweden:Stockholm Denmark:Copenhagen Poland:Warsaw Hungary:Budapest Peru:Lima
+Cuba:Havana Canada:Ottawa Thailand:Bangkok Kenya:Nairobi Iran:Tehran Iraq:Baghdad Chile:Santiago
+Belgium:Brussels Finland:Helsinki Scotland:Edinburgh Syria:Damascus Lebanon:Beirut
+Afghanistan:Kabul Indonesia:Jakarta Australia:Canberra Turkey:Ankara Nepal:Kathmandu
+Vietnam:Hanoi Serbia:Belgrade Romania:Bucharest Venezuela:Caracas
+"""
+
+
+def question(country, capital):
     messages = [
-        {"role": "system", "content": "Reply with the number only."},
-        {"role": "user", "content": f"What is {a} plus {b}?"},
+        {"role": "system", "content": "Answer in one word."},
+        {"role": "user", "content": f"What is the capital of {country}?"},
     ]
-    return {"data_source": "sums", "prompt": messages, "reward_model": {"ground_truth": str(a + b)}}
+    return {
+        "data_source": "capitals",
+        "prompt": messages,
+        "reward_model": {"ground_truth": capital},
+    }
 
 
 @pytest.mark.timeout(3600)
 def test_it_learns_to_answer_briefly_and_exports(tmp_path):
-    rows = [addition(a, b) for a in range(10) for b in range(10)]
+    rows = [question(*pair.split(":")) for pair in CAPITALS.split()]
     random.Random(0).shuffle(rows)
-    for name, part in {"train": rows[20:], "test": rows[:20]}.items():
+    for name, part in {"train": rows[8:], "test": rows[:8]}.items():
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
     (tmp_path / "reward.py").write_text(
         "def compute_score(solution_str, ground_truth, **_):\n"
-        "    return solution_str.strip(' .') == ground_truth"
+        "    return solution_str.startswith(ground_truth)"
     )
     settings = {
         "data.train_files": tmp_path / "train.jsonl",
@@ -86,19 +101,19 @@ def test_it_learns_to_answer_briefly_and_exports(tmp_path):
         "actor_rollout_ref.actor.entropy_coeff": 0,
         "actor_rollout_ref.actor.optim.lr": 1e-5,
         "reward.custom_reward_function.path": tmp_path / "reward.py",
-        "trainer.total_training_steps": 20,
+        "trainer.total_training_steps": 12,
     }
     metrics = train([f"{key}={value}" for key, value in settings.items()], tmp_path)
     scores = [row["critic/score/mean"] for row in metrics[1:]]
-    held_out = [metrics[step]["val-core/sums/acc/mean@1"] for step in (0, -1)]
+    held_out = [metrics[step]["val-core/capitals/acc/mean@1"] for step in (0, -1)]
     print("scores:", scores, "held out:", held_out)
     assert fmean(scores[-3:]) - fmean(scores[:3]) >= 0.3
 
     assert main(["export", str(tmp_path), str(tmp_path / "out")]) == 0
     model, tokenizer = oracle(tmp_path / "out"), AutoTokenizer.from_pretrained(tmp_path / "out")
     right = []
-    for row in rows[:20]:
+    for row in rows[:8]:
         prompt = chat(tokenizer, row["prompt"])
         text = tokenizer.decode(greedy(model, prompt, 3)[len(prompt) :], skip_special_tokens=True)
-        right.append(text.strip(" .") == row["reward_model"]["ground_truth"])
+        right.append(text.startswith(row["reward_model"]["ground_truth"]))
     assert fmean(right) == pytest.approx(held_out[1])

@@ -62,7 +62,6 @@ def _deepseek_v3(hf: Any) -> Fields:
         "rotary_scaling_factor": 1.0 if rope["rope_type"] == "default" else rope["factor"],
         "mscale": softmax_mscale,
         "mscale_all_dim": softmax_mscale,
-        "apply_rope_fusion": False,
     }
     is_moe = [int(layer >= hf.first_k_dense_replace) for layer in range(hf.num_hidden_layers)]
     if not any(is_moe):

@@ -85,7 +85,5 @@ def _config(dtype: torch.dtype, device: torch.device, fields: dict[str, Any]) ->
         "perform_initialization": False,
         "use_cpu_initialization": device.type == "cpu",
         "bias_activation_fusion": fast,
-        "apply_rope_fusion": use_te,
-        "moe_permute_fusion": use_te and "num_moe_experts" in fields,
     }
     return mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **defaults | fields)

@@ -1,0 +1,27 @@
+"""The manual says what the code does."""
+
+import re
+
+import pytest
+from support.jobs import ROOT, run_python
+
+import mcore_compat
+from mcore_patches.fixes import PATCHES
+from mcore_trainer.config.reading import _TYPES
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+@pytest.mark.mcore
+def test_the_compat_example_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", page("compat.md"), flags=re.DOTALL)
+    assert float(run_python(code, GLOO_SOCKET_IFNAME="lo").split()[-1]) > 0
+
+
+def test_every_patch_name_and_key_is_documented():
+    assert [x.name for x in PATCHES if f"`{x.name}` | {x.kind}" not in page("patches.md")] == []
+    assert [x for x in mcore_compat.__all__ if f"`{x}" not in page("compat.md")] == []
+    words = set(re.findall(r"[a-z]+", page("configuration.md")))
+    assert [key for key in _TYPES if not words.issuperset(re.findall(r"[a-z]+", key))] == []

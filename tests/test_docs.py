@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from support.jobs import ROOT, run_python
 
 import mcore_compat
 from mcore_patches.fixes import PATCHES
 from mcore_trainer.config.reading import _TYPES
+from support.jobs import ROOT, run_python
 
 
 def page(name):

@@ -52,8 +52,9 @@ import mcore_patches
 print(depth(Attention.forward))
 mcore_patches.undo()
 print(depth(Attention.forward), torch.cuda.current_device.__module__)
+print(sys.modules.get("transformer_engine", True) is None)
 """
-    assert run_python(code).split()[-4:] == ["1", "1", "0", "torch.cuda"]
+    assert run_python(code).split()[-5:] == ["1", "1", "0", "torch.cuda", "False"]
 
 
 def test_patches_mcore_imported_earlier_and_leaves_torch_alone():

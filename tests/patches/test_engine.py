@@ -208,7 +208,7 @@ def test_undo_refuses_to_remove_someone_elses_patch(start):
     ours, library.f = library.f, abs
     with pytest.raises(RuntimeError, match=r"library\.f was replaced"):
         engine.undo()
-    assert library.f is abs
+    assert (library.f, state(engine)) == (abs, "applied")
     library.f = ours
     engine.undo()
     assert results() == {0}

@@ -6,9 +6,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
 
-from mcore_trainer import load_model
+from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
+from support.jobs import run_python
+from support.models import oracle, oracle_log_probs, random_sequences, save_tiny
 
 NORM, HEAD = "model.layers.1.input_layernorm.weight", "lm_head.weight"
 
@@ -67,3 +70,28 @@ def test_what_transformers_ignores_is_passed_over(altered, checkpoint, caplog):
     model = load_model(altered("qwen2", extras | {HEAD: embedding}))
     assert model.output_weight.cpu().equal(embedding)
     assert "model.layers.2." in caplog.text
+
+
+def test_zero_shared_experts(tmp_path):
+    folder, (tokens,) = save_tiny("mla_moe", tmp_path, n_shared_experts=0), random_sequences(9)
+    expected = oracle_log_probs(oracle(folder), tokens)
+    assert_close(log_probs(load_model(folder), [tokens])[0].cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_saving_leaves_no_other_models_template_and_no_private_file(altered, tmp_path):
+    source, target = altered(), tmp_path / "out"
+    (source / "tokenizer.json").write_text("{}")
+    target.mkdir()
+    for name in ("chat_template.jinja", "notes.txt"):
+        (target / name).touch()
+    save_model(load_model(source), target)
+    assert {x.name for x in target.iterdir()} == {x.name for x in source.iterdir()} | {"notes.txt"}
+    assert len({x.stat().st_mode for x in target.iterdir()}) == 1
+
+
+def test_loading_keeps_the_callers_random_state(checkpoint):
+    code = f"""import torch, mcore_trainer
+torch.manual_seed(123)
+mcore_trainer.load_model({str(checkpoint("llama"))!r})
+print(torch.initial_seed())"""
+    assert run_python(code).split()[-1] == "123"

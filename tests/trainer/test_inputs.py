@@ -1,6 +1,7 @@
 """Configs, data files and reward functions."""
 
 import json
+import shutil
 
 import pytest
 from transformers import AutoTokenizer
@@ -10,6 +11,7 @@ from mcore_trainer.config import read_config
 from mcore_trainer.config.schema import Data, RewardFunction
 from mcore_trainer.data import Prompt, batches, read_prompts
 from mcore_trainer.errors import InputError
+from mcore_trainer.metrics import validation_metrics
 from mcore_trainer.rewards import Rewards
 from support.jobs import DEMO
 
@@ -56,6 +58,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path):
         ("data.train_batch_size=100", "ppo_mini_batch_size (32) must divide"),
         ("data.train_batch_size", "Expected key=value"),
         ("algorithm.adv_estimator=rloo", "'gae' or 'grpo'"),
+        ("trainer.default_local_dir=", "at least 1 character"),
         ("algorithm.gamma=nan", "algorithm.gamma"),
         ("actor_rollout_ref.rollout.temperature=0", "temperature: Input should be greater than 0"),
         ("actor_rollout_ref.rollout.multi_turn.enable=true", "unknown or not supported"),
@@ -162,3 +165,32 @@ def test_reward_functions(prefix, tmp_path):
 def test_a_reward_that_is_no_number_names_the_sample(body, tmp_path):
     with pytest.raises(InputError, match="f, row 9"):
         score(tmp_path, body)
+
+
+@pytest.mark.parametrize("section", ["custom_reward_function", "reward.custom_reward_function"])
+def test_reward_kwargs_arrive_as_written(section):
+    texts = {"a": "False", "b": "1e-3", "c": "no", "d": "12:30", "e": "####", "f": "007", "g": "-2"}
+    texts["h"] = "{gpt-3.5: 1e2, 2: {}}"
+    config = read_config(CONFIG, [f"+{section}.reward_kwargs.{k}={v}" for k, v in texts.items()])
+    expected = texts | {"a": False, "b": 0.001, "g": -2, "h": {"gpt-3.5": 100.0, 2: {}}}
+    assert config.reward.custom_reward_function.reward_kwargs == expected
+
+
+def test_other_fields_of_a_reward_may_hold_anything(tmp_path):
+    body = "{'score': 1, 'huge': 10**400, 'many': __import__('numpy').ones(2)}"
+    assert score(tmp_path, body) == {"score": 1}
+
+
+def test_validation_reports_no_mean_over_only_some_samples():
+    prompts = [Prompt([1], source, "", {}, "") for source in "aab"]
+    results = [{"score": 1, "acc": 1}, {"score": 0}, {"score": 0.5, "acc": 0}]
+    core = {k: v for k, v in validation_metrics(prompts, results, 1).items() if "-core" in k}
+    assert core == {"val-core/a/reward/mean@1": 0.5, "val-core/b/acc/mean@1": 0}
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "generation_config.json", "config.json"])
+def test_a_broken_model_file_is_a_message(file, demo, tmp_path, capsys):
+    model = shutil.copytree(read_config(CONFIG, demo).actor_rollout_ref.model.path, tmp_path / "m")
+    (model / file).write_text("{")
+    assert main(["train", str(CONFIG), *demo, f"actor_rollout_ref.model.path={model}"]) == 2
+    assert "Cannot read" in capsys.readouterr().err

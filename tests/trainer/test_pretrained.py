@@ -69,7 +69,9 @@ Vietnam:Hanoi Serbia:Belgrade Romania:Bucharest Venezuela:Caracas
 def question(country, capital):
     messages = [
         {"role": "system", "content": "Answer in one word."},
-        {"role": "user", "content": f"What is the capital of {country}?"},
+        {"role": "user", "content": "Capital of Ghana?"},
+        {"role": "assistant", "content": "Accra"},
+        {"role": "user", "content": f"Capital of {country}?"},
     ]
     return {
         "data_source": "capitals",
@@ -92,7 +94,7 @@ def test_it_learns_to_answer_briefly_and_exports(tmp_path):
         "data.train_files": tmp_path / "train.jsonl",
         "data.val_files": tmp_path / "test.jsonl",
         "data.train_batch_size": 8,
-        "data.max_prompt_length": 40,
+        "data.max_prompt_length": 48,
         "data.max_response_length": 3,
         "algorithm.adv_estimator": "grpo",
         "actor_rollout_ref.model.path": NAME,

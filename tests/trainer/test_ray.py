@@ -1,11 +1,14 @@
 """`mcore-trainer train` through a real, private Ray."""
 
 import ipaddress
+import re
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -17,7 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mcore_trainer.cli import main
 from mcore_trainer.config import read_config
-from support.jobs import read_metrics, train, train_command, user_environment
+from mcore_trainer.run_folder import RunFolder
+from support.jobs import DEMO, read_metrics, train, train_command, user_environment
 
 TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
 
@@ -96,14 +100,18 @@ def test_export_gives_the_newest_model_to_transformers(finished, tmp_path, capsy
 
 
 def test_an_earlier_run_is_never_overwritten(finished, demo, tmp_path, capsys):
-    from mcore_trainer.run_folder import RunFolder
-
     folder, _ = finished
     assert main([*train_command(demo, folder)[3:], "trainer.resume_mode=auto"]) == 2
     assert "holds a checkpoint" in capsys.readouterr().err
     (tmp_path / "metrics.jsonl").write_text("kept")
     RunFolder(tmp_path).begin(read_config(folder / "resolved_config.yaml"), {})
     assert (tmp_path / "earlier_1/metrics.jsonl").read_text() == "kept"
+
+
+def test_a_folder_in_use_is_refused(demo, tmp_path, capsys):
+    with RunFolder(tmp_path).claim(read_config(DEMO / "config.yaml")):
+        assert main(train_command(demo, tmp_path)[3:]) == 2
+    assert "Another job is writing" in capsys.readouterr().err
 
 
 def test_two_workers_equal_one(demo, tmp_path):
@@ -141,10 +149,30 @@ def test_a_signal_leaves_no_process(send, demo, tmp_path):
 
 def test_a_fault_in_a_worker_is_a_message(demo, tmp_path):
     command = train_command([*demo, f"critic.model.path={tmp_path}", *TWO_ON_CPU], tmp_path)
-    done = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
+    too_long_for_sockets = user_environment(TMPDIR=str(tmp_path))
+    done = subprocess.run(command, env=too_long_for_sockets, capture_output=True, text=True)
     assert done.returncode == 2
     assert f"Cannot read {tmp_path}/config.json" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_dead_worker_stops_the_job_and_its_logs_are_kept(demo, tmp_path):
+    reward = tmp_path / "reward.py"
+    reward.write_text("""import psutil
+hosts = lambda: [x for x in psutil.Process().children(True) if x.name().startswith("ray::Host")]
+def compute_score(**_):
+    if len(found := hosts()) == 2:
+        found[0].kill()
+        found[0].wait()
+    return 0
+""")
+    settings = [*demo, *TWO_ON_CPU, f"custom_reward_function.path={reward}", "data.val_files=null"]
+    command = train_command([*settings, "data.train_batch_size=32"], tmp_path)
+    done = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
+    assert done.returncode == 1
+    logs = Path(re.search(r"A worker died. Ray's logs are in (.*)", done.stderr)[1])
+    assert any(logs.glob("worker-*"))
+    shutil.rmtree(logs.parents[1])
 
 
 def test_workers_with_different_patches_stop_the_job():

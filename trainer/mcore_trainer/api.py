@@ -23,6 +23,8 @@ def load_model(
     hub_name_or_folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32, **fields: Any
 ) -> Model:
     """A transformers checkpoint as an mcore `GPTModel`. `fields` go into its transformer config."""
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise InputError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}.")
     source = Source.find(hub_name_or_folder)
     device = current_device()
     from .models.loading import load
@@ -37,7 +39,8 @@ def log_probs(
     from .models.scoring import Scoring
 
     for number, sequence in enumerate(sequences):
-        if sequence.dim() != 1 or not len(sequence) or sequence.is_floating_point():
+        is_vector = isinstance(sequence, torch.Tensor) and sequence.dim() == 1
+        if not is_vector or not len(sequence) or sequence.is_floating_point():
             raise InputError(f"Sequence {number} is not a non-empty 1-D tensor of token ids.")
     if not len(sequences):
         return []

@@ -49,10 +49,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    if not logger.handlers:
-        logger.addHandler(logging.StreamHandler())
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    logger.addHandler(handler := logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # mcore and Ray may give the root logger handlers of their own.
     try:
         if missing := [x for x in ("torch", "ray", "pydantic", "transformers") if not find_spec(x)]:
             raise InputError(
@@ -64,4 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
     return 0

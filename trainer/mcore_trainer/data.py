@@ -109,7 +109,7 @@ def read_prompts(files: Sequence[str], tokenizer: Any, config: Data) -> list[Pro
         for origin, row in _rows(Path(file).expanduser()):
             try:
                 found.append(_prompt(row, origin, tokenizer, config))
-            except (ValueError, TemplateError) as error:
+            except (ValueError, TypeError, TemplateError) as error:
                 raise InputError(f"{origin}: {error}.") from error
         kept = [prompt for prompt in found if prompt]
         if len(kept) < len(found):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from .algorithms.advantages import sample_sums
 from .batch import Batch, Fields
 from .config.schema import Data
 from .data import Prompt
+
+logger = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 
@@ -84,6 +87,10 @@ def validation_metrics(prompts: Sequence[Prompt], results: Sequence[Metrics], n:
     metrics = {}
     for source, rows in by_source.items():
         variables = means(rows)
+        # A mean over only the answers that could be parsed, say, would flatter the model.
+        if partial := [name for name in variables if not all(name in row for row in rows)]:
+            logger.warning("Not reported for %s, as some rewards lack them: %s", source, partial)
+            variables = {name: x for name, x in variables.items() if name not in partial}
         core = "acc" if "acc" in variables else "reward"
         for name, mean in variables.items():
             metrics[f"val-{'core' if name == core else 'aux'}/{source}/{name}/mean@{n}"] = mean

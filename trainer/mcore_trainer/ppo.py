@@ -83,10 +83,7 @@ class PPO:
 
     def validate(self, prompts: Sequence[Prompt]) -> Metrics:
         options = self._config.rollout.val_kwargs
-        temperature = options.temperature if options.do_sample else 0.0
-        sampling = replace(
-            self._sampling, temperature=temperature, top_k=options.top_k, top_p=options.top_p
-        )
+        sampling = replace(self._sampling, **options.model_dump(exclude={"n"}))
         completions = self._workers.generate([x.tokens for x in prompts], options.n, sampling)
         samples = [prompt for prompt in prompts for _ in range(options.n)]
         return validation_metrics(samples, self._score(samples, completions), options.n)

@@ -8,8 +8,9 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 from .config.schema import RewardFunction
 from .data import Prompt
@@ -32,11 +33,11 @@ def _load(config: RewardFunction) -> Callable[..., Any]:
 
 def _numbers(result: Any, prompt: Prompt, response: str) -> dict[str, float]:
     fields = result if isinstance(result, dict) else {"score": result, "acc": result}
-    numbers = {
-        name: float(value)
-        for name, value in fields.items()
-        if isinstance(value, SupportsFloat) and not isinstance(value, str)
-    }
+    numbers = {}
+    for name, value in fields.items():
+        with suppress(TypeError, ValueError, OverflowError):  # Other fields may hold anything.
+            if not isinstance(value, str):
+                numbers[name] = float(value)
     if not math.isfinite(numbers.get("score", math.nan)):
         raise InputError(
             f"The reward function gave {result!r} for {prompt.origin} (response: {response!r}). "

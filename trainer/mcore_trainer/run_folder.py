@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -32,18 +34,31 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
 
-    def check_unused(self, config: Config) -> None:
-        """Refuse to start afresh where verl would resume."""
-        if (self.path / _LATEST).exists() and config.trainer.resume_mode == "auto":
-            raise InputError(
-                f"{self.path} holds a checkpoint, and runs cannot be resumed. Choose another "
-                "trainer.default_local_dir, or set trainer.resume_mode=disable to move the "
-                "earlier run into a subfolder."
-            )
+    @contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Keep other jobs out of the folder, and refuse to start afresh where verl would resume."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise InputError(f"trainer.default_local_dir: {error}") from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another job is writing to {self.path}. Choose another "
+                    "trainer.default_local_dir."
+                ) from None
+            except OSError as error:  # Some cluster file systems have no locks.
+                logger.warning("Cannot lock %s against other jobs: %s", self.path, error)
+            if (self.path / _LATEST).exists() and config.trainer.resume_mode == "auto":
+                raise InputError(
+                    f"{self.path} holds a checkpoint, and runs cannot be resumed. Choose another "
+                    "trainer.default_local_dir, or set trainer.resume_mode=disable to move the "
+                    "earlier run into a subfolder."
+                )
+            yield
 
     def begin(self, config: Config, report: dict[str, Any]) -> None:
         """Record the config and the workers' versions. An earlier run's files are moved aside."""

@@ -49,7 +49,9 @@ def initialize(
         else:
             os.environ.update(LOOPBACK | os.environ)
             join_ranks(chosen.type, dist.HashStore(), 0, 1)
-    mcore_compat.init_parallel(tp=tp, pp=pp, cp=cp, ep=ep, seed=seed)
+    # The seed is for mcore's own generators; the caller's stay as they are.
+    with torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
+        mcore_compat.init_parallel(tp=tp, pp=pp, cp=cp, ep=ep, seed=seed)
     _device = chosen
 
 

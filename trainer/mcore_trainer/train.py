@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .config import Config
 from .data import Prompt, batches, read_prompts
-from .errors import InputError
+from .errors import InputError, reading
 from .loggers import open_loggers
 from .metrics import Metrics, timed
 from .models.source import Source
@@ -30,7 +30,6 @@ class Job:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.folder = RunFolder(str(config.trainer.default_local_dir))
-        self.folder.check_unused(config)
         for model in (config.actor_rollout_ref.model, config.critic.model):
             if model.path and (local := Path(model.path).expanduser()).is_dir():
                 model.path = str(local.absolute())  # Workers may have another working folder.
@@ -45,7 +44,7 @@ class Job:
         self.rewards = Rewards(config.reward.custom_reward_function)
 
     def run(self) -> None:
-        with closing(self.rewards), ray_cluster() as cluster:
+        with closing(self.rewards), self.folder.claim(self.config), ray_cluster() as cluster:
             from .workers.group import WorkerGroup
 
             workers = WorkerGroup(cluster, self.config, self.steps)
@@ -86,9 +85,10 @@ def _tokenizer(source: Source) -> Any:
     from transformers import AutoTokenizer
 
     # With no files, transformers would quietly make a tokenizer with an empty vocabulary.
-    if not source.companions.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+    if not source.has_tokenizer:
         raise InputError(f"{source.folder} has no tokenizer files.")
-    return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    with reading(f"the tokenizer in {source.folder}"):
+        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
 
 
 def _count_steps(config: Config, prompts: list[Prompt]) -> int:

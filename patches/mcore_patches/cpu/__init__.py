@@ -30,9 +30,6 @@ def prepare() -> list[Patch]:
             "megatron.core has already loaded Transformer Engine, which needs a GPU. "
             "Call cpu_mode() before importing megatron.core."
         )
-    if "megatron.core" not in sys.modules:
-        for gpu_only in ("transformer_engine", "apex"):
-            sys.modules.setdefault(gpu_only, None)  # type: ignore[arg-type]
     return [
         _option(
             "cpu_torch",

@@ -5,6 +5,7 @@ Wrapping torch's own factories would break `with torch.device(...)` and TorchScr
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -49,3 +50,6 @@ def install(module: ModuleType, edits: Edits) -> None:
         edits.set(module, "torch", _TORCH)
     if module.__name__ == "megatron.core.tensor_parallel.random":
         edits.wrap(module, "_set_cuda_rng_state", lambda _, state, **kw: torch.set_rng_state(state))
+        # Here the two generators are one, so mcore would report this for every random number.
+        logger = logging.getLogger(module.__name__)
+        edits.set(logger, "filters", [*logger.filters, lambda x: "CPU RNG state" not in str(x.msg)])

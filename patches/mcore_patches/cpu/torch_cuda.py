@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch._dynamo
 import torch.utils.cpp_extension
 
 from ..engine import Edits
@@ -67,5 +66,7 @@ def install(_: ModuleType, edits: Edits) -> None:
     edits.wrap(torch.Tensor, "type", _type, only_here=True)
     edits.wrap(torch.utils.cpp_extension, "load_inline", _no_cuda_builds)
     # mcore compiles its small fused functions, which on the CPU needs a C++ compiler and minutes.
-    frames = torch._dynamo.eval_frame
-    edits.set(frames, "_stance", frames.DynamoStance("force_eager"))
+    edits.on_undo.enter_context(torch.compiler.set_stance("force_eager"))
+    for gpu_only in {"transformer_engine", "apex"} - sys.modules.keys():
+        sys.modules[gpu_only] = None  # type: ignore[assignment]
+        edits.on_undo.callback(sys.modules.pop, gpu_only, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -48,6 +49,8 @@ class Edits:
 
     def __init__(self) -> None:
         self._changes: list[_Change] = []
+        self.on_undo = ExitStack()
+        """For state that is not an attribute."""
         self.reloaded = False
         """The module has run again since, and rebound its own names."""
 
@@ -114,3 +117,4 @@ class Edits:
             if change.aliased:
                 _rebind_aliases(change.owner, change.new, change.old)
             self._changes.pop()
+        self.on_undo.close()

@@ -35,6 +35,18 @@ def _is_ready(module: object) -> bool:
     return module is not None and not getattr(spec, "_initializing", False)
 
 
+def _load(target: str) -> tuple[State, str] | None:
+    """Import a target. If that fails, say what it means for the target's patches."""
+    try:
+        import_module(target)
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name
+        if missing and f"{target}.".startswith(f"{missing}."):
+            return "skipped", f"{missing} is not installed"
+        return "failed", f"{target} fails to import: {error!r}"
+    return None
+
+
 class Engine:
     """Owns a list of patches and the one import hook that applies them."""
 
@@ -60,30 +72,40 @@ class Engine:
 
     def apply(self) -> None:
         if not self._active:
-            self._outcomes = dict.fromkeys(self._skip_list(), ("skipped", f"in {SKIP_VARIABLE}"))
+            self._forget(self._skip_list(), f"in {SKIP_VARIABLE}")
             sys.meta_path.insert(0, self._hook)
         for name, module in list(sys.modules.items()):
             if self.watches(name) and _is_ready(module):
                 self._patch(name)
 
     def undo(self) -> None:
+        """Undoes all that it can before it raises for a name that other code has replaced."""
         with self._lock:
-            for key in reversed(list(self._ledgers)):
-                self._ledgers[key].revert()
-                del self._ledgers[key]
-                self._outcomes[key[0]] = "skipped", "undone"
-            self._outcomes = dict.fromkeys(self._patches, ("skipped", "undone"))
             if self._active:
                 sys.meta_path.remove(self._hook)
+            refusals = []
+            for key in reversed(list(self._ledgers)):
+                try:
+                    self._ledgers[key].revert()
+                    del self._ledgers[key]
+                except RuntimeError as refusal:
+                    refusals.append(refusal)
+            self._forget(self._patches, "undone")
+        if refusals:
+            raise refusals[0]
 
     def status(self, *, load: bool = False) -> list[Status]:
         if self._active:
             self.apply()  # For targets that were half imported when the hook went in.
-        if load:
-            for patch in list(self._patches.values()):
-                if patch.name not in self._outcomes:
-                    self._load(patch)
-        return [self._report(patch) for patch in self._patches.values()]
+        pending = [x.target for x in self._patches.values() if x.name not in self._outcomes]
+        unloaded = {target: _load(target) for target in dict.fromkeys(pending) if load}
+        return [self._report(x, unloaded.get(x.target)) for x in self._patches.values()]
+
+    def _forget(self, skipped: Iterable[str], reason: str) -> None:
+        """Start the states anew. A patch that could not be undone keeps its own."""
+        in_place = {name: self._outcomes[name] for name, _ in self._ledgers}
+        self._outcomes = dict.fromkeys(skipped, ("skipped", reason))
+        self._outcomes.update(in_place)
 
     def watches(self, module_name: str) -> bool:
         return module_name == _MCORE or any(_covers(p, module_name) for p in self._patches.values())
@@ -106,16 +128,6 @@ class Engine:
                 stacklevel=2,
             )
         return optional if "all" in names else names & optional
-
-    def _load(self, patch: Patch) -> None:
-        try:
-            import_module(patch.target)
-        except Exception as error:
-            missing = isinstance(error, ModuleNotFoundError) and error.name
-            if missing and f"{patch.target}.".startswith(f"{missing}."):
-                self._outcomes[patch.name] = "skipped", f"{missing} is not installed"
-            else:
-                self._outcomes[patch.name] = "failed", f"{patch.target} fails to import: {error!r}"
 
     def _patch(self, module_name: str) -> None:
         if module_name == _MCORE:
@@ -175,9 +187,9 @@ class Engine:
             )
         self._version_checked = True
 
-    def _report(self, patch: Patch) -> Status:
+    def _report(self, patch: Patch, unloaded: tuple[State, str] | None) -> Status:
         waiting: tuple[State, str] = "pending", f"waits for the import of {patch.target}"
-        state, reason = self._outcomes.get(patch.name, waiting)
+        state, reason = self._outcomes.get(patch.name, unloaded or waiting)
         edits = self._ledgers.get((patch.name, patch.target))
         if edits and (bypassing := edits.bypassing_subclasses()):
             reason += f" Not covered, as they override it: {', '.join(bypassing)}."

@@ -29,6 +29,7 @@ _PATTERNS = (
     "critic.forward_max_token_len_per_gpu",
     f"{_A}.rollout.name",
     f"{_A}.rollout.mode",
+    f"{_A}.rollout.val_kwargs.do_sample",  # In verl too, the temperature alone decides.
     f"{_A}.rollout.*_parallel_size",
     f"{_A}.rollout.calculate_log_probs",
     f"{_A}.rollout.enable_chunked_prefill",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,6 +19,7 @@ from .schema import Config, Section
 logger = logging.getLogger(__name__)
 
 _MAX_DEPTH = 16
+_BOOL_OR_NUMBER = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def _schema(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -44,6 +46,11 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1 takes 1e-3 for text.
+_EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+
+
 def _parse(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -51,15 +58,19 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {error}") from error
 
 
+def _current_name(key: str) -> str:
+    """verl still reads the reward function from its older place."""
+    return f"reward.{key}" if key.partition(".")[0] == "custom_reward_function" else key
+
+
 def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     if key.count(".") > _MAX_DEPTH:
         raise InputError(f"{key} is nested more than {_MAX_DEPTH} deep.")
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not key.startswith(_FREE_FORM):
         for name, inner in value.items():
-            yield from _flatten(f"{key}.{name}".lstrip("."), inner)
+            yield from _flatten(_current_name(f"{key}.{name}".lstrip(".")), inner)
     else:
-        # verl still reads the reward function from its older place.
-        yield f"reward.{key}" if key.startswith("custom_reward_function.") else key, value
+        yield key, value
 
 
 def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
@@ -74,13 +85,14 @@ def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _from_override(override: str) -> Iterator[tuple[str, Any]]:
     key, equals, text = override.partition("=")
-    key = key.lstrip("+")
+    key = _current_name(key.lstrip("+"))
     if not equals or not key:
         raise InputError(f"Expected key=value, not {override!r}.")
     # The schema converts plain text itself, so a name such as 007 or a path with # stays as typed.
-    is_plain = text != "null" and not text.startswith(("[", "{", "'", '"'))
-    as_typed = is_plain and not key.startswith(_FREE_FORM)
-    return _flatten(key, text if as_typed else _parse(text, f"The value of {key}"))
+    structured = text == "null" or text.startswith(("[", "{", "'", '"'))
+    if structured or (key.startswith(_FREE_FORM) and _BOOL_OR_NUMBER.fullmatch(text)):
+        return _flatten(key, _parse(text, f"The value of {key}"))
+    return _flatten(key, text)
 
 
 def _nest(flat: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +115,7 @@ def _nest(flat: dict[str, Any]) -> dict[str, Any]:
 def _known_only(flat: dict[str, Any]) -> dict[str, Any]:
     known, idle = {}, []
     for key, value in flat.items():
-        if isinstance(value, str) and "${" in value and not has_no_effect(key):
+        if isinstance(value, str) and "${" in value and key in _TYPES:
             raise InputError(f"{key}: interpolation is not supported; write out {value!r}.")
         if key in _TYPES or key.startswith(_FREE_FORM):
             known[key] = value

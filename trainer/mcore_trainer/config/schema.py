@@ -22,7 +22,8 @@ def _not_split(size: int) -> int:
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Files = Annotated[list[str], BeforeValidator(_listed)]
+Place = Annotated[str, Field(min_length=1)]
+Files = Annotated[list[Place], BeforeValidator(_listed)]
 One = Annotated[int, AfterValidator(_not_split)]
 KLKind = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
 Aggregation = Literal[
@@ -97,7 +98,16 @@ class TransformerOverrides(Section):
     recompute_granularity: Literal["full", "selective"] | None = None
     recompute_method: Literal["uniform", "block"] | None = None
     recompute_num_layers: Count | None = None
-    recompute_modules: list[str] | None = None
+    recompute_modules: list[Literal["core_attn"]] | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> TransformerOverrides:
+        if self.recompute_granularity == "full":
+            self.recompute_method = self.recompute_method or "uniform"
+            self.recompute_num_layers = self.recompute_num_layers or 1
+        elif self.recompute_method or self.recompute_num_layers:
+            raise ValueError("recompute_method and _num_layers need recompute_granularity=full")
+        return self
 
 
 class Megatron(Section):
@@ -137,7 +147,7 @@ class Actor(Update):
 
 
 class CriticModel(Section):
-    path: str | None = None
+    path: Place | None = None
 
 
 class Critic(Update):
@@ -148,7 +158,6 @@ class Critic(Update):
 
 
 class Validation(Section):
-    do_sample: bool = False
     n: Count = 1
     temperature: NonNegative = 0.0
     top_k: int = -1
@@ -170,7 +179,7 @@ class Rollout(Section):
 
 
 class ActorModel(Section):
-    path: str
+    path: Place
 
 
 class ActorRolloutRef(Section):
@@ -180,7 +189,7 @@ class ActorRolloutRef(Section):
 
 
 class RewardFunction(Section):
-    path: str
+    path: Place
     name: str = "compute_score"
     reward_kwargs: dict[str, Any] = {}
 
@@ -205,7 +214,7 @@ class Trainer(Section):
     ]
     project_name: str = "verl_examples"
     experiment_name: str = "gsm8k"
-    default_local_dir: str | None = None
+    default_local_dir: Place | None = None
     resume_mode: Literal["auto", "disable"] = "auto"
 
 

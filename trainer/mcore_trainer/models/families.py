@@ -93,9 +93,9 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
 
 def config_fields(hf: Any) -> Fields:
     """The fields of mcore's transformer config. Refuses a setting that would be ignored."""
-    rope = hf.rope_parameters
+    rope, kinds = hf.rope_parameters, getattr(hf, "layer_types", None) or ()
     settings = [(name, getattr(hf, name, fine[0]), fine) for name, fine in _REQUIRED.items()]
-    settings += [("layer_types", x, ("full_attention",)) for x in getattr(hf, "layer_types", ())]
+    settings += [("layer_types", x, ("full_attention",)) for x in kinds]
     settings += [
         ("rope_type", rope["rope_type"], _ROPE_TYPES),
         ("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,)),

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 import mcore_compat
 
-from ..errors import InputError
+from ..errors import InputError, reading
 from .model import Model
 from .names import transformers_parts
 from .source import Source
@@ -56,11 +56,10 @@ def load(
 
 
 def _names_in(shard: Path) -> list[str]:
-    try:
-        with safe_open(shard, framework="pt") as file:
-            return file.keys()
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {shard}: {error}") from error
+    """Empty tensors hold no weights: transformers stores them for zero shared experts."""
+    with reading(shard), safe_open(shard, framework="pt") as file:
+        names = file.keys()
+        return [name for name in names if all(file.get_slice(name).get_shape())]
 
 
 def _dispensable(stored: set[str]) -> set[str]:

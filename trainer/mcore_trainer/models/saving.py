@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import mcore_compat
 
 from .model import Model
 from .names import transformers_parts
-from .source import INDEX, WEIGHTS
+from .source import COMPANIONS, INDEX, WEIGHTS
 
 SHARD_BYTES = 4 * 2**30
 
@@ -27,7 +28,7 @@ def save(model: Model, folder: Path) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
                 _write(model, Path(staging))
-                _replace(folder, Path(staging))
+                _replace(folder, Path(staging), model.source.has_tokenizer)
     finally:
         dist.barrier(device_ids=[model.device.index] if model.device.type == "cuda" else None)
 
@@ -50,8 +51,11 @@ def _write(model: Model, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _replace(folder: Path, staging: Path) -> None:
+def _replace(folder: Path, staging: Path, with_tokenizer: bool) -> None:
+    for shard in staging.glob("*.safetensors"):  # safetensors makes them private to their owner.
+        shutil.copymode(staging / "config.json", shard)
     new = {path.replace(folder / path.name) for path in list(staging.iterdir())}
-    # Left in place, the weight files of another layout could be loaded instead.
-    for old in {folder / WEIGHTS, folder / INDEX, *folder.glob("model-*-of-*.safetensors")} - new:
-        old.unlink(missing_ok=True)
+    # Left in place, an earlier model's weight files or chat template could be loaded instead.
+    names = [WEIGHTS, INDEX, "model-*-of-*.safetensors", *(COMPANIONS if with_tokenizer else ())]
+    for old in {path for name in names for path in folder.glob(name)} - new:
+        old.unlink()

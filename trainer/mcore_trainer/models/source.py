@@ -11,12 +11,12 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
-from ..errors import InputError
+from ..errors import InputError, reading
 from .families import FAMILIES, config_fields
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_COMPANIONS = (
+COMPANIONS = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -30,10 +30,8 @@ _COMPANIONS = (
 
 
 def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
 
 
 def _folder(name: str | os.PathLike[str], patterns: list[str]) -> Path:
@@ -59,19 +57,24 @@ class Source:
         """Open a folder, or download from the hub: the weights only once the config has passed."""
         from transformers import AutoConfig
 
-        folder = _folder(name, ["config.json", *_COMPANIONS])
+        folder = _folder(name, ["config.json", *COMPANIONS])
         model_type = _read_json(folder / "config.json").get("model_type")
         if model_type not in FAMILIES:
             raise InputError(
                 f"{name}: the architecture {model_type!r} is not supported "
                 f"(supported: {', '.join(FAMILIES)})."
             )
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with reading(folder / "config.json"):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config_fields(config)
         if weights:
-            folder = _folder(name, ["config.json", *_COMPANIONS, "model*.safetensors", INDEX])
-        present = [folder / file for file in _COMPANIONS if (folder / file).is_file()]
+            folder = _folder(name, ["config.json", *COMPANIONS, "model*.safetensors", INDEX])
+        present = [folder / file for file in COMPANIONS if (folder / file).is_file()]
         return cls(folder, config, {path.name: path.read_bytes() for path in present})
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self.companions.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"})
 
     def shards(self) -> list[Path]:
         """The weight files. As in transformers, a single file comes before an index."""
@@ -84,7 +87,8 @@ class Source:
 
     def stop_tokens(self) -> set[int]:
         """The tokens that end a response, by the model's config and its generation config."""
-        generation = json.loads(self.companions.get("generation_config.json", b"{}"))
+        path = self.folder / "generation_config.json"
+        generation = _read_json(path) if path.is_file() else {}
         tokens: set[int] = set()
         for ids in (self.config.eos_token_id, generation.get("eos_token_id")):
             tokens.update([] if ids is None else [ids] if isinstance(ids, int) else ids)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import shutil
 import site
 import sys
 import tempfile
@@ -17,6 +18,9 @@ import psutil
 
 from ..runtime import LOOPBACK
 
+logger = logging.getLogger(__name__)
+
+_LONGEST_ROOT = 24  # Ray puts sockets below it, whose paths may have 107 bytes.
 # Ray reads these when it is imported. Despite its name, the second makes it use loopback on Linux.
 _BEFORE_IMPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -55,10 +59,26 @@ def ray_cluster() -> Iterator[Cluster]:
 
 
 @contextmanager
+def _private_folder() -> Iterator[Path]:
+    """Removed at the end, unless a worker died: then Ray's logs are the only trace."""
+    root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    fits = len(os.fsencode(Path(root).absolute())) <= _LONGEST_ROOT
+    folder = Path(tempfile.mkdtemp(prefix="ray-", dir=root if fits else "/tmp")).absolute()
+    try:
+        yield folder
+    finally:
+        errors = sys.modules.get("ray.exceptions")
+        if errors and isinstance(sys.exc_info()[1], errors.ActorDiedError):
+            logger.error("A worker died. Ray's logs are in %s", folder / "session_latest/logs")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def _local_ray() -> Iterator[Path]:
     """A Ray that listens on and talks to loopback only, and admits only this job's processes."""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-")))
+        folder = stack.enter_context(_private_folder())
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         stack.enter_context(_environment(_BEFORE_IMPORT | token))
         if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:

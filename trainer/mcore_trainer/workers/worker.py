@@ -38,15 +38,16 @@ class Worker:
                 source = Source.find(config.critic.model.path)
             critic = self._load(source, critic=True)
             self.learners["critic"] = Learner(critic, config.critic, total_steps)
-        rollout = config.rollout
+        rollout, ranks = config.rollout, mcore_compat.process_groups().dp
+        sharing_memory = ranks.size() if current_device().type == "cpu" else 1
         self._rollout: Rollout = Engine(
             self.learners["actor"].model,
             max_length=config.data.max_prompt_length + config.data.max_response_length,
-            max_sequences=rollout.max_num_seqs,
+            max_sequences=min(rollout.max_num_seqs, config.data.train_batch_size * rollout.n),
             max_prefill_tokens=rollout.max_num_batched_tokens,
-            memory_fraction=rollout.gpu_memory_utilization,
+            memory_fraction=rollout.gpu_memory_utilization / sharing_memory,
             eager=rollout.enforce_eager,
-            seed=rollout.seed * 65536 + mcore_compat.process_groups().dp.rank(),
+            seed=rollout.seed * 65536 + ranks.rank(),
         )
 
     def describe(self) -> str:

@@ -1,7 +1,8 @@
 """Times the standard GRPO step through `mcore-trainer train`, and through TRL in the same run.
 
 Qwen3-0.6B's shape with random weights, in bf16: 32 prompts x 8 samples, 128 prompt and 256 new
-tokens, one mini-batch, no KL. Needs a GPU, and `pip install trl` for the peer.
+tokens, one mini-batch, no KL. Needs a GPU, and `pip install trl` for the peer. It takes about seven
+minutes; each result is printed when it is in, and a table comes last.
 """
 
 import argparse
@@ -44,7 +45,7 @@ def time_ours(folder: Path, steps: int, use_te: bool, overrides: list[str]) -> d
     environment = dict(os.environ)
     if not use_te:  # mcore would take its optimizer from it, so the import itself has to fail.
         (folder / "shadow").mkdir()
-        (folder / "shadow/transformer_engine.py").write_text("raise ImportError")
+        (folder / "shadow/transformer_engine.py").write_text("raise ModuleNotFoundError")
         paths = [str(folder / "shadow"), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [sys.executable, "-m", "mcore_trainer", "train"]
@@ -54,14 +55,18 @@ def time_ours(folder: Path, steps: int, use_te: bool, overrides: list[str]) -> d
     for row in rows:
         if row["response_length/min"] != row["response_length/max"] or not row["actor/grad_norm"]:
             raise RuntimeError(f"This step did less than the full work: {row}")
-    return {name: median(row[name] for row in rows[WARM_UP_STEPS:]) for name in rows[0]}
+    medians = {name: median(row[name] for row in rows[WARM_UP_STEPS:]) for name in rows[0]}
+    print(f"Ours, Transformer Engine {use_te}: {medians}", flush=True)
+    return medians
 
 
 def time_trl(folder: Path, steps: int, micro_batch: int) -> float:
     result = folder / "trl.json"
     command = [sys.executable, HERE / "trl_peer.py", folder, result, str(steps), str(micro_batch)]
     subprocess.run(command, check=True)
-    return median(json.loads(result.read_text()))
+    seconds = json.loads(result.read_text())
+    print(f"TRL, micro-batches of {micro_batch}: {seconds}", flush=True)
+    return median(seconds)
 
 
 def main() -> None:

@@ -55,47 +55,39 @@ def test_log_probs_and_greedy_text_equal_transformers():
     assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
-CAPITALS = """
-France:Paris Italy:Rome Spain:Madrid Germany:Berlin Japan:Tokyo China:Beijing Russia:Moscow
-England:London Egypt:Cairo Greece:Athens Portugal:Lisbon Austria:Vienna Ireland:Dublin
-Norway:Oslo Sweden:Stockholm Denmark:Copenhagen Poland:Warsaw Hungary:Budapest Peru:Lima
-Cuba:Havana Canada:Ottawa Thailand:Bangkok Kenya:Nairobi Iran:Tehran Iraq:Baghdad Chile:Santiago
-Belgium:Brussels Finland:Helsinki Scotland:Edinburgh Syria:Damascus Lebanon:Beirut
-Afghanistan:Kabul Indonesia:Jakarta Australia:Canberra Turkey:Ankara Nepal:Kathmandu
-Vietnam:Hanoi Serbia:Belgrade Romania:Bucharest Venezuela:Caracas
-"""
+COLOURS = ["red", "blue", "green", "black", "white", "yellow", "brown", "pink"]
+THINGS = ["car", "hat", "door", "cup", "box", "bike"]
 
 
-def question(country, capital):
+def question(rng):
+    colours, things, asked = rng.sample(COLOURS, 3), rng.sample(THINGS, 3), rng.randrange(3)
+    scene = ", ".join(map(" ".join, zip(colours, things, strict=True)))
     messages = [
-        {"role": "system", "content": "Answer in one word."},
-        {"role": "user", "content": "Capital of Ghana?"},
-        {"role": "assistant", "content": "Accra"},
-        {"role": "user", "content": f"Capital of {country}?"},
+        {"role": "system", "content": "Name the colour."},
+        {"role": "user", "content": "gray cat. cat?"},
+        {"role": "assistant", "content": "gray"},
+        {"role": "user", "content": f"{scene}. {things[asked]}?"},
     ]
-    return {
-        "data_source": "capitals",
-        "prompt": messages,
-        "reward_model": {"ground_truth": capital},
-    }
+    truth = {"ground_truth": colours[asked]}
+    return {"data_source": "colours", "prompt": messages, "reward_model": truth}
 
 
 @pytest.mark.timeout(3600)
-def test_it_learns_to_answer_briefly_and_exports(tmp_path):
-    rows = [question(*pair.split(":")) for pair in CAPITALS.split()]
-    random.Random(0).shuffle(rows)
-    for name, part in {"train": rows[8:], "test": rows[:8]}.items():
+def test_it_learns_a_short_answer_task_and_exports(tmp_path):
+    rng = random.Random(0)
+    rows = [question(rng) for _ in range(250)]
+    for name, part in {"train": rows[50:], "test": rows[:50]}.items():
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, part)))
     (tmp_path / "reward.py").write_text(
         "def compute_score(solution_str, ground_truth, **_):\n"
-        "    return solution_str.startswith(ground_truth)"
+        "    return solution_str == ground_truth"
     )
     settings = {
         "data.train_files": tmp_path / "train.jsonl",
         "data.val_files": tmp_path / "test.jsonl",
         "data.train_batch_size": 8,
-        "data.max_prompt_length": 48,
-        "data.max_response_length": 3,
+        "data.max_prompt_length": 56,
+        "data.max_response_length": 2,
         "algorithm.adv_estimator": "grpo",
         "actor_rollout_ref.model.path": NAME,
         "actor_rollout_ref.rollout.n": 8,
@@ -103,19 +95,19 @@ def test_it_learns_to_answer_briefly_and_exports(tmp_path):
         "actor_rollout_ref.actor.entropy_coeff": 0,
         "actor_rollout_ref.actor.optim.lr": 1e-5,
         "reward.custom_reward_function.path": tmp_path / "reward.py",
-        "trainer.total_training_steps": 12,
+        "trainer.total_training_steps": 20,
     }
     metrics = train([f"{key}={value}" for key, value in settings.items()], tmp_path)
     scores = [row["critic/score/mean"] for row in metrics[1:]]
-    held_out = [metrics[step]["val-core/capitals/acc/mean@1"] for step in (0, -1)]
+    held_out = [metrics[step]["val-core/colours/acc/mean@1"] for step in (0, -1)]
     print("scores:", scores, "held out:", held_out)
     assert fmean(scores[-3:]) - fmean(scores[:3]) >= 0.3
 
     assert main(["export", str(tmp_path), str(tmp_path / "out")]) == 0
     model, tokenizer = oracle(tmp_path / "out"), AutoTokenizer.from_pretrained(tmp_path / "out")
     right = []
-    for row in rows[:8]:
+    for row in rows[:50]:
         prompt = chat(tokenizer, row["prompt"])
-        text = tokenizer.decode(greedy(model, prompt, 3)[len(prompt) :], skip_special_tokens=True)
-        right.append(text.startswith(row["reward_model"]["ground_truth"]))
+        text = tokenizer.decode(greedy(model, prompt, 2)[len(prompt) :], skip_special_tokens=True)
+        right.append(text == row["reward_model"]["ground_truth"])
     assert fmean(right) == pytest.approx(held_out[1])

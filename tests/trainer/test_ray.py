@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mcore_trainer.cli import main
 from mcore_trainer.config import read_config
 from mcore_trainer.run_folder import RunFolder
-from support.jobs import DEMO, read_metrics, train, train_command, user_environment
+from support.jobs import DEMO, read_metrics, run_python, train, train_command, user_environment
 
 TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
 
@@ -191,6 +191,21 @@ with ray_cluster() as cluster:
     assert (
         "Workers 0 and 1 differ in patch local_attention_packed: applied and skipped" in done.stderr
     )
+
+
+def test_a_job_joins_the_cluster_at_ray_address(demo, tmp_path):
+    command = train_command([*demo, *TWO_ON_CPU, "trainer.total_training_steps=1"], tmp_path)
+    code = f"""
+import os, subprocess
+from mcore_trainer.workers.cluster import ray_cluster
+with ray_cluster():
+    import ray
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+    subprocess.run({command!r}, check=True)
+    print(len(ray._private.state.jobs()))
+"""
+    assert run_python(code, GLOO_SOCKET_IFNAME="lo").split()[-1] == "2"
+    assert read_metrics(tmp_path)[-1]["actor/grad_norm"] > 0
 
 
 def test_the_public_functions_join_the_ranks_under_torchrun(checkpoint, tmp_path):

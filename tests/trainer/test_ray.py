@@ -63,7 +63,10 @@ def alive(processes):
 def finished(demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     steps = ["trainer.total_training_steps=3", "trainer.save_freq=2"]
-    watched = watch(train_command([*demo, *TWO_ON_CPU, *steps], folder))
+    # A reward file that imports anything from verl imports Ray, before the job starts it.
+    (folder / "reward.py").write_text((DEMO / "reward.py").read_text() + "import ray")
+    reward = f"reward.custom_reward_function.path={folder}/reward.py"
+    watched = watch(train_command([*demo, *TWO_ON_CPU, *steps, reward], folder))
     assert watched.code == 0
     return folder, watched
 

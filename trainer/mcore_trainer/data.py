@@ -33,11 +33,11 @@ class Prompt:
 
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     """Each row, with its place counted from 1."""
-    if path.suffix not in (".parquet", ".jsonl"):
+    if (suffix := path.suffix.lower()) not in (".parquet", ".jsonl"):
         raise InputError(f"{path}: data files must end in .parquet or .jsonl.")
     where = str(path)
     try:
-        if path.suffix == ".parquet":
+        if suffix == ".parquet":
             for number, row in enumerate(pyarrow.parquet.ParquetFile(path).read().to_pylist(), 1):
                 yield f"{path}, row {number}", row
         else:

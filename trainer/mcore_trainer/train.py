@@ -16,7 +16,7 @@ from .models.source import Source
 from .ppo import PPO
 from .rewards import Rewards
 from .run_folder import RunFolder
-from .workers.cluster import ray_cluster
+from .workers.cluster import may_import_ray, ray_cluster
 
 if TYPE_CHECKING:
     from .workers.group import WorkerGroup
@@ -41,7 +41,8 @@ class Job:
         self.prompts = read_prompts(data.train_files, self.tokenizer, data)
         self.held_out = read_prompts(data.val_files or [], self.tokenizer, data)
         self.steps = _count_steps(config, self.prompts)
-        self.rewards = Rewards(config.reward.custom_reward_function)
+        with may_import_ray():
+            self.rewards = Rewards(config.reward.custom_reward_function)
 
     def run(self) -> None:
         with closing(self.rewards), self.folder.claim(self.config), ray_cluster() as cluster:

@@ -10,7 +10,7 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,17 +44,26 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "local"
+
+
+def may_import_ray() -> AbstractContextManager[None]:
+    """For running other people's code before `ray_cluster`: anything from verl imports Ray."""
+    return _environment(_BEFORE_IMPORT if _address() == "local" else {})
+
+
 @contextmanager
 def ray_cluster() -> Iterator[Cluster]:
     """Ray is connected inside the block. Import it only there."""
     passed_on = {x: os.environ[x] for x in ["MCORE_PATCHES_SKIP"] if x in os.environ}
-    if (address := os.environ.get("RAY_ADDRESS") or "local") == "local":
+    if _address() == "local":
         with _local_ray() as folder:
             yield Cluster(passed_on | LOOPBACK | {"HOME": str(Path.home())}, folder)
     else:
         import ray
 
-        with ray.init(address=address, logging_level=logging.WARNING):
+        with ray.init(address=_address(), logging_level=logging.WARNING):
             yield Cluster(passed_on)
 
 

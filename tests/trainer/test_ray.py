@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,9 +33,11 @@ class Watched(NamedTuple):
     processes: set
 
 
-def watch(command, when=lambda: False, send=None, **options):
+def watch(command, when=lambda: False, send=None):
     """Run a job, noting its processes and their sockets. Sends it a signal once `when` holds."""
-    job = psutil.Popen(command, env=user_environment(), **options)
+    # A shell's background jobs ignore SIGINT, and pass that on.
+    hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    job = psutil.Popen(command, env=user_environment(), preexec_fn=hear_interrupts)
     addresses, processes = set(), set()
     while job.poll() is None:
         with suppress(psutil.Error):

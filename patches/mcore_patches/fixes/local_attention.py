@@ -108,7 +108,7 @@ PATCHES = (
         gate=Gate(">=0.12", _refuses_packs),
         reason="Attention without Transformer Engine refuses packed sequences.",
         install=_install_packs,
-        upstream=upstream("0.21.0", _TARGET),
+        upstream=upstream("0.18.2", _TARGET),
         layer="DotProductAttention",
     ),
     Patch(
@@ -118,7 +118,7 @@ PATCHES = (
         gate=Gate(">=0.12", lambda module: not takes(module.DotProductAttention, "k_channels")),
         reason="Attention without Transformer Engine rejects the head widths that MLA passes.",
         install=_install_widths,
-        upstream=upstream("0.21.0", _TARGET),
+        upstream=upstream("0.18.2", _TARGET),
         layer="DotProductAttention",
     ),
 )

@@ -46,7 +46,7 @@ PATCHES = (
         gate=Gate(">=0.18", _pads_needlessly),
         reason="Packed MLA pads V, which silently gives wrong gradients on cuDNN 9.14.",
         install=_install,
-        upstream=upstream("0.21.0", _TARGET),
+        upstream=upstream("0.18.2", _TARGET),
         needs=("a GPU", "Transformer Engine", "cuDNN 9.14"),
         layer="MLASelfAttention",
     ),

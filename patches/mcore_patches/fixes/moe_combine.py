@@ -39,7 +39,7 @@ PATCHES = (
         gate=Gate(">=0.12", lambda module: mentions(module.unpermute, "scatter_add_")),
         reason="Unfused MoE layers add experts' outputs in bf16, in an order that varies by run.",
         install=_install,
-        upstream=upstream("0.21.0", _TARGET),
+        upstream=upstream("0.18.2", _TARGET),
         needs=("a GPU",),
     ),
 )

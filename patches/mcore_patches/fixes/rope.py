@@ -75,7 +75,7 @@ PATCHES = (
         gate=Gate("<0.20", _loops_over_sequences),
         reason="Unfused RoPE waits for the GPU and then loops over the sequences of a pack.",
         install=_install_packed,
-        upstream=upstream("0.19.2", _TARGET),
+        upstream=upstream("0.18.2", _TARGET),
     ),
     Patch(
         name="rope_fused",
@@ -84,7 +84,7 @@ PATCHES = (
         gate=Gate(">=0.12", _can_fuse),
         reason="Unfused RoPE passes over queries and keys many times; on a GPU, once is enough.",
         install=_install_dense,
-        upstream=upstream("0.21.0", _TARGET),
+        upstream=upstream("0.18.2", _TARGET),
         needs=("a GPU", "Triton"),
     ),
 )

@@ -194,3 +194,8 @@ def test_a_broken_model_file_is_a_message(file, demo, tmp_path, capsys):
     (model / file).write_text("{")
     assert main(["train", str(CONFIG), *demo, f"actor_rollout_ref.model.path={model}"]) == 2
     assert "Cannot read" in capsys.readouterr().err
+
+
+def test_a_long_first_override_is_not_taken_for_a_file(capsys):
+    assert main(["train", f"trainer.experiment_name={'x' * 300}"]) == 2
+    assert "data.train_files: Field required" in capsys.readouterr().err

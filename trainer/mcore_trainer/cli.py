@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -18,7 +19,8 @@ def _train(args: argparse.Namespace) -> None:
     from .config import read_config
 
     settings = args.settings
-    has_file = settings and ("=" not in settings[0] or Path(settings[0]).is_file())
+    # Path.is_file would raise for an override that is longer than a file name may be.
+    has_file = settings and ("=" not in settings[0] or os.path.isfile(settings[0]))  # noqa: PTH113
     config = read_config(settings.pop(0) if has_file else None, settings)
     from .train import Job
 

@@ -31,6 +31,17 @@ def device():
     return torch.device("cuda" if ON_GPU else "cpu")
 
 
+@pytest.fixture
+def on_device(device):
+    with device:
+        yield
+
+
+@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def dtype(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -18,6 +19,16 @@ from .parallel import process_groups
 from .versions import has_te, mcore_version
 
 _OLD_NAMES = {"original_max_position_embeddings": "max_position_embeddings"}
+# Fields of 0.19, with their defaults, that `block_spec`'s DSA layers follow on older releases too.
+_INDEXER_FIELDS = {
+    "dsa_indexer_rope_interleaved": False,
+    "dsa_indexer_rotate_activation": True,
+    "dsa_indexer_k_norm_epsilon": None,
+}
+_FIRST_RELEASES = {
+    "dsa_indexer_topk": ("DSA", "0.16"),
+    "dsa_indexer_topk_freq": ("DSA with shared indices", "0.19"),
+}
 
 
 def transformer_config(
@@ -39,6 +50,12 @@ def transformer_config(
         name if name in known else _OLD_NAMES.get(name, name): value
         for name, value in fields.items()
     }
+    for name, (feature, release) in _FIRST_RELEASES.items():
+        if name in fields.keys() - known:
+            raise ValueError(
+                f"{feature} needs megatron-core {release} or later, not {mcore_version()}."
+            )
+    backported = {x: fields.pop(x, _INDEXER_FIELDS[x]) for x in _INDEXER_FIELDS.keys() - known}
     if unknown := sorted(fields.keys() - known):
         raise ValueError(f"{kind.__name__} of megatron-core {mcore_version()} has no {unknown}.")
     te_experts = use_te and bool(fields.get("num_moe_experts"))
@@ -59,10 +76,25 @@ def transformer_config(
         "moe_permute_fusion": te_experts and moe_utils.fused_permute_with_probs is not None,
         "apply_rope_fusion": te_gqa and rope_utils.fused_apply_rotary_pos_emb_thd is not None,
     }
+    if dtype == torch.float32 and "dsa_indexer_weights_proj_output_dtype" in known:
+        defaults["dsa_indexer_weights_proj_output_dtype"] = "fp32"  # It would round to bf16.
+        defaults["dsa_indexer_weights_proj_use_quantization"] = False
     config = kind(**{**defaults, **fields})
+    if is_sparse(config):
+        vars(config).update(backported)
     # A field only in newer releases; `block_spec` reads it on all.
     config.transformer_impl = "transformer_engine" if use_te else "local"
     return config
+
+
+def is_sparse(config: TransformerConfig) -> bool:
+    """Whether the layers are DeepSeek sparse attention (DSA)."""
+    return getattr(config, "experimental_attention_variant", None) == "dsa"
+
+
+def without_query_norm(submodules: Any) -> dict[str, Any]:
+    """An MLA spec's own classes, as `_resolve_qk_norm_config` returns them."""
+    return vars(submodules) | {"q_layernorm": IdentityOp}
 
 
 class DirectQueryMLA(MLASelfAttention):
@@ -72,13 +104,16 @@ class DirectQueryMLA(MLASelfAttention):
     """
 
     def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
-        return vars(submodules) | {"q_layernorm": IdentityOp}
+        return without_query_norm(submodules)
 
 
 def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    """This pipeline stage's layers (dense or MoE, GQA or MLA) for a `transformer_config`."""
+    """This pipeline stage's layers (dense or MoE; GQA, MLA or DSA) for a `transformer_config`."""
+    plain = copy.copy(config)
+    if is_sparse(config):
+        plain.experimental_attention_variant = None
     spec = get_gpt_decoder_block_spec(
-        config,
+        plain,
         use_transformer_engine=config.transformer_impl == "transformer_engine",
         normalization=config.normalization,
     )
@@ -88,4 +123,10 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
     if config.multi_latent_attention and config.q_lora_rank is None:
         for layer in spec.layer_specs:
             layer.submodules.self_attention.module = DirectQueryMLA
+    if is_sparse(config):
+        from .dsa import sparse_attention_spec
+
+        attention = sparse_attention_spec(spec.layer_specs[0].submodules.self_attention, config)
+        for layer in spec.layer_specs:
+            layer.submodules.self_attention = attention
     return spec

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.testing import assert_close
 
 from mcore_compat.kernels import log_probs
 from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
@@ -13,29 +12,9 @@ from mcore_compat.kernels.pointwise import rms_norm, swiglu
 from mcore_compat.kernels.rope import rope
 from mcore_compat.kernels.sampling import draw, lowest_kept, nucleus_floor
 from mcore_compat.kernels.varlen import varlen_attention
-from support.models import relative_error
+from support.kernels import check, fp32
 
-
-@pytest.fixture(autouse=True)
-def on_device(device):
-    with device:
-        yield
-
-
-@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def dtype(request):
-    return request.param
-
-
-def check(actual, expected):
-    if actual.dtype == torch.bfloat16:
-        assert relative_error(actual, expected) < 0.01
-    else:
-        assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-
-
-def fp32(*tensors):
-    return [x if x is None else x.float().clone() for x in tensors]
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def placement(tokens, half, slots):

@@ -1,6 +1,8 @@
 """Tiny transformers models of each family, with weights under which every mistake shows."""
 
+import pytest
 import torch
+from megatron.core.transformer.transformer_config import TransformerConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 97
@@ -36,6 +38,7 @@ _MOE = _MLA | {
 _SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 3.0}
 _YARN = _SCALED | {"rope_type": "yarn"}
+_DSA = {"index_topk": 6, "index_n_heads": 24, "index_head_dim": 32}
 
 TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3}),
@@ -52,10 +55,29 @@ TINY = {
         _MOE | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "n_shared_experts": 2},
     ),
 }
+SPARSE = {
+    "dsa": ("deepseek_v32", _MLA | _DSA),
+    "dsa_yarn": (
+        "deepseek_v32",
+        _MOE | _DSA | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "dsa_glm": ("glm_moe_dsa", _MOE | _DSA | {"n_group": 1, "topk_group": 1}),
+    "dsa_shared": (
+        "glm_moe_dsa",
+        _MLA
+        | _DSA
+        | {"num_hidden_layers": 4, "first_k_dense_replace": 4, "index_topk_pattern": "FSFS"},
+    ),
+}
+_ALL = TINY | SPARSE
+# From here on, TINY has the models that the installed release can build.
+_FIELD_NEEDED = dict.fromkeys(SPARSE, "dsa_indexer_topk") | {"dsa_shared": "dsa_indexer_topk_freq"}
+TINY |= {x: SPARSE[x] for x, field in _FIELD_NEEDED.items() if hasattr(TransformerConfig, field)}
+needs_dsa = pytest.mark.skipif("dsa" not in TINY, reason="this release has no DSA")
 
 
 def save_tiny(name, folder, **changes):
-    model_type, fields = TINY[name]
+    model_type, fields = _ALL[name]
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **_BASE | fields | changes)
     )

@@ -31,9 +31,11 @@ def gradients(model):
 def oracle_gradients(model, folder):
     """Saved as if they were weights, which gives them the names that checkpoints use."""
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        if parameter.grad is not None:
+            parameter.data = parameter.grad
     model.save_pretrained(folder)
-    return {k: v for k, v in load_file(folder / "model.safetensors").items() if "e_score" not in k}
+    saved = load_file(folder / "model.safetensors")
+    return {k: v for k, v in saved.items() if "e_score" not in k and ".indexer." not in k}
 
 
 def both_passes(folder, scratch, **options):

@@ -24,7 +24,8 @@ class Placement(NamedTuple):
     slots: torch.Tensor
 
 
-def _rotate(first: torch.Tensor, second: torch.Tensor, at: Placement) -> torch.Tensor:
+def rotate(first: torch.Tensor, second: torch.Tensor, at: Placement) -> torch.Tensor:
+    """RoPE on `[tokens, heads, half]` partners. The result has them half a width apart."""
     cos, sin = at.cos[:, None], at.sin[:, None]
     rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
     return rotated.to(first.dtype)
@@ -44,7 +45,7 @@ def _write_gqa(
     query, key, value = heads[:, :, :-2].flatten(1, 2), heads[:, :, -2], heads[:, :, -1]
     if q_norm is not None:
         query, key = F.rms_norm(query, [width], q_norm, eps), F.rms_norm(key, [width], k_norm, eps)
-    query, key = (_rotate(x[..., : width // 2], x[..., width // 2 :], at) for x in (query, key))
+    query, key = (rotate(x[..., : width // 2], x[..., width // 2 :], at) for x in (query, key))
     cache[at.slots] = torch.cat([key, value], dim=-1)
     return query
 
@@ -137,8 +138,8 @@ def _write_mla(
     rank = len(kv_norm)
     latent = F.rms_norm(kv[:, None, :rank], [rank], kv_norm, eps)
     key, tail = kv[:, None, rank:], query[..., rank - kv.shape[1] :]
-    cache[at.slots] = torch.cat([latent, _rotate(key[..., 0::2], key[..., 1::2], at)], dim=-1)
-    return _rotate(tail[..., 0::2], tail[..., 1::2], at)
+    cache[at.slots] = torch.cat([latent, rotate(key[..., 0::2], key[..., 1::2], at)], dim=-1)
+    return rotate(tail[..., 0::2], tail[..., 1::2], at)
 
 
 @triton.jit

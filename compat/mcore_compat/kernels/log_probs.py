@@ -9,21 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
+from .matmul import matmul_fp32
 from .twin import Twin
 
 _CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**24}
 _BLOCK = 4096
-
-
-def matmul_fp32(
-    a: torch.Tensor, b: torch.Tensor, add_to: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`a @ b`, left in fp32. Rounding a logit of 20 to bf16 would move it by up to 0.06."""
-    if not a.is_cuda or a.dtype == torch.float32:
-        return a.float() @ b.float() if add_to is None else add_to.addmm_(a.float(), b.float())
-    if add_to is None:
-        return torch.mm(a, b, out_dtype=torch.float32)
-    return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
 
 
 def _row_stats(logits: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:

@@ -14,17 +14,25 @@ from .twin import Twin
 
 PAGE = 16  # Slots to a page.
 
-_HEADS_PER_PROGRAM = 16  # The fewest rows that the matrix units take.
 _PROGRAMS_TO_FILL_GPU = 512
 _MIN_SPLIT_TOKENS = 128
 _TILE_BYTES = 32768
 
 
 class Pages(NamedTuple):
-    """For each sequence: its pages in order, and how many slots it fills (0 for an idle row)."""
+    """For each sequence: its pages in order, and how many slots it fills (0 for an idle row).
+
+    With pages of `size` 1, the table is any list of slots. A page of -1 is passed over.
+    """
 
     table: torch.Tensor
     lengths: torch.Tensor
+    size: int = PAGE
+
+    def slots(self) -> torch.Tensor:
+        """`[sequences, positions]`"""
+        within = torch.arange(self.size, device=self.table.device, dtype=self.table.dtype)
+        return (self.table[..., None] * self.size + within).flatten(1)
 
 
 def _paged_attention(
@@ -37,13 +45,14 @@ def _paged_attention(
     """
     key_width = query.shape[-1]
     positions = torch.arange(max(int(pages.lengths.max()), 1), device=query.device)
-    rows = cache[pages.table[:, positions // PAGE] * PAGE + positions % PAGE].transpose(1, 2)
+    slots = pages.slots()[:, positions]
+    rows = cache[slots].transpose(1, 2)
     value = rows[..., :value_width] if key_width == cache.shape[-1] else rows[..., key_width:]
     output = F.scaled_dot_product_attention(
         query.unflatten(1, (cache.shape[1], -1)),
         rows[..., :key_width],
         value,
-        attn_mask=(positions < pages.lengths[:, None])[:, None, None],
+        attn_mask=((positions < pages.lengths[:, None]) & (slots >= 0))[:, None, None],
         scale=scale,
     )
     return output.flatten(1, 2)
@@ -74,9 +83,10 @@ def _attend_kernel(
 
     A cache row is MAIN columns and then REST. With LATENT both are key, and MAIN is the value too.
     """
-    group, sequence = tl.program_id(0) % GROUPS, tl.program_id(1)
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    member = tl.program_id(0) // GROUPS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    programs: tl.constexpr = GROUPS * ((QUERIES + BLOCK_HEADS - 1) // BLOCK_HEADS)
+    sequence, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    group, split, splits = program % GROUPS, tl.program_id(1), tl.num_programs(1)
+    member = program // GROUPS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     head = (sequence * GROUPS + group) * QUERIES + member
     main, rest = tl.arange(0, BLOCK_MAIN)[None, :], tl.arange(0, BLOCK_REST)[None, :]
     real = (member < QUERIES)[:, None]
@@ -93,8 +103,8 @@ def _attend_kernel(
     output = tl.zeros([BLOCK_HEADS, BLOCK_MAIN], tl.float32)
     for start in range(split * share, stop, BLOCK_TOKENS):
         token = start + tl.arange(0, BLOCK_TOKENS)
-        seen = token < stop
-        page = tl.load(table_ptr + sequence * table_stride + token // PAGE, mask=seen, other=0)
+        page = tl.load(table_ptr + sequence * table_stride + token // PAGE, token < stop, -1)
+        seen = page >= 0
         slot = page.to(tl.int64) * PAGE + token % PAGE
         row = cache_ptr + (slot[:, None] * GROUPS + group) * (MAIN + REST)
         row_main = tl.load(row + main, mask=seen[:, None] & (main < MAIN), other=0.0)
@@ -144,39 +154,48 @@ def _merge_kernel(
 _MAX_SPLITS = 32
 
 
-def _paged_attention_triton(
-    query: torch.Tensor, cache: torch.Tensor, pages: Pages, scale: float, value_width: int
+def _tiles(queries: int, row_bytes: int, latent: bool) -> dict[str, int]:
+    tokens = min(64, max(16, _TILE_BYTES // row_bytes))
+    if latent and queries >= 64 and tokens >= 32:
+        return {"BLOCK_HEADS": 64, "BLOCK_TOKENS": 64, "num_warps": 8, "num_stages": 2}
+    return {"BLOCK_HEADS": 16, "BLOCK_TOKENS": tokens, "num_warps": 4, "num_stages": 2}
+
+
+def attend(
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    pages: Pages,
+    scale: float,
+    value_width: int,
+    log_sum: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """`log_sum` receives log2 of each head's softmax denominator, for a backward pass."""
     sequences, heads, key_width = query.shape
     _, groups, width = cache.shape
-    rest = width - value_width
+    rest, latent = width - value_width, key_width == width
     block_main, block_rest = (max(16, triton.next_power_of_2(x)) for x in (value_width, rest))
-    block_tokens = min(64, max(16, _TILE_BYTES // (block_main * cache.element_size())))
-    programs = groups * triton.cdiv(heads // groups, _HEADS_PER_PROGRAM)
+    tiles = _tiles(heads // groups, block_main * cache.element_size(), latent)
+    programs = sequences * groups * triton.cdiv(heads // groups, tiles["BLOCK_HEADS"])
     # Few sequences cannot fill the GPU, so each is cut into splits that are merged afterwards.
-    longest = pages.table.shape[1] * PAGE
-    wanted = _PROGRAMS_TO_FILL_GPU // (programs * sequences)
+    longest = pages.table.shape[1] * pages.size
+    wanted = _PROGRAMS_TO_FILL_GPU // programs if log_sum is None else 1
     splits = max(1, min(wanted, longest // _MIN_SPLIT_TOKENS, _MAX_SPLITS))
 
-    out = query.new_empty(sequences, heads, value_width)
-    parts, log_sum = out, None
+    parts = out = query.new_empty(sequences, heads, value_width)
     if splits > 1:
         parts = query.new_empty(sequences * heads, splits, value_width, dtype=torch.float32)
         log_sum = parts.new_empty(sequences * heads, splits)
-    _attend_kernel[programs, sequences, splits](
-        *(query, cache, *pages, parts, log_sum, scale / math.log(2), pages.table.stride(0)),
+    _attend_kernel[programs, splits](
+        *(query, cache, *pages[:2], parts, log_sum, scale / math.log(2), pages.table.stride(0)),
         GROUPS=groups,
         QUERIES=heads // groups,
         MAIN=value_width,
         REST=rest,
-        LATENT=key_width == width,
-        PAGE=PAGE,
-        BLOCK_HEADS=_HEADS_PER_PROGRAM,
+        LATENT=latent,
+        PAGE=pages.size,
         BLOCK_MAIN=block_main,
         BLOCK_REST=block_rest,
-        BLOCK_TOKENS=block_tokens,
-        num_warps=4,
-        num_stages=2,
+        **tiles,
     )
     if splits > 1:
         _merge_kernel[(sequences * heads,)](
@@ -185,4 +204,4 @@ def _paged_attention_triton(
     return out
 
 
-paged_attention = Twin(_paged_attention, _paged_attention_triton)
+paged_attention = Twin(_paged_attention, attend)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _FLASH_MAX_WIDTH = 256
+_LONG = 2048  # Above this, not padding V repays a launch of cuDNN for each sequence.
+_ALONE = 1536  # Once a pack is split anyway, so does this length.
+_LENGTH_STEP = 512  # cuDNN builds a plan for each shape, so lengths are rounded up.
 
 
 def varlen_attention(
@@ -28,6 +34,21 @@ def varlen_attention(
     torch._assert_async(boundaries[-1] == len(query), "cu_seqlens must end at the token count")
     if not _flash_fits(query, value):
         return _by_length(query, key, value, boundaries, scale, causal, dropout)
+    if causal and max_length > _LONG and _cudnn_is_faster(query, key, value):
+        return _long_ones_apart(query, key, value, boundaries, scale, dropout)
+    return _flash(query, key, value, boundaries, max_length, scale, causal, dropout)
+
+
+def _flash(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    boundaries: torch.Tensor,
+    max_length: int,
+    scale: float,
+    causal: bool,
+    dropout: float,
+) -> torch.Tensor:
     width = value.shape[-1]
     if width < query.shape[-1]:
         value = F.pad(value, (0, query.shape[-1] - width))
@@ -52,6 +73,56 @@ def _flash_fits(query: torch.Tensor, value: torch.Tensor) -> bool:
         and value.shape[-1] <= width <= _FLASH_MAX_WIDTH
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
     )
+
+
+def _cudnn_is_faster(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    return (
+        (query.shape[-1], value.shape[-1]) == (192, 128)
+        and query.shape == key.shape
+        and torch.cuda.get_device_capability(query.device) >= (9, 0)
+        and torch.backends.cuda.cudnn_sdp_enabled()
+        and (torch.backends.cudnn.version() or 0) >= 91100
+        and not torch.are_deterministic_algorithms_enabled()
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _long_ones_apart(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    boundaries: torch.Tensor,
+    scale: float,
+    dropout: float,
+) -> torch.Tensor:
+    """Causal attention: cuDNN for each long sequence, FlashAttention for the runs between."""
+    runs: list[list[int]] = []
+    for length in filter(None, boundaries.diff().tolist()):
+        if runs and max(length, runs[-1][0]) < _ALONE:
+            runs[-1].append(length)
+        else:
+            runs.append([length])
+    if max(map(max, runs)) <= _LONG:
+        return _flash(query, key, value, boundaries, _LONG, scale, True, dropout)
+    outputs = []
+    parts = (x.split([sum(run) for run in runs]) for x in (query, key, value))
+    for run, *tensors in zip(runs, *parts, strict=True):
+        if run[0] < _ALONE:
+            within = torch.tensor([0, *accumulate(run)]).to(query.device, non_blocking=True)
+            outputs.append(_flash(*tensors, within, max(run), scale, True, dropout))
+            continue
+        if extra := -run[0] % _LENGTH_STEP:
+            tensors = [F.pad(x, (0, 0, 0, 0, 0, extra)) for x in tensors]
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], True):
+            output = F.scaled_dot_product_attention(
+                *(x[None].transpose(1, 2) for x in tensors),
+                dropout_p=dropout,
+                is_causal=True,
+                scale=scale,
+            )
+        output = output.transpose(1, 2).squeeze(0)
+        outputs.append(output[: run[0]] if extra else output)
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _by_length(

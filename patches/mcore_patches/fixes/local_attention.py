@@ -45,25 +45,18 @@ def _forward(
         return forward(self, query, key, value, attention_mask, attn_mask_type, attention_bias)
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
-    from mcore_compat.kernels.varlen import varlen_attention
+    from mcore_compat.rows import Rows
 
     params = packed_seq_params
     causal = "causal" in (attn_mask_type or self.attn_mask_type).name
     _refuse_unsupported(self, params, attention_bias, causal)
-    # Alignment padding follows its sequence, so under a causal mask no real token sees it.
-    padded = params.cu_seqlens_q_padded
     dropout = self.attention_dropout.p if self.training else 0.0
     own_seed = dropout > 0 and not self.config.sequence_parallel
+    # With layer scaling, the softmax module multiplies a factor back in.
+    scale = self.softmax_scale * (self.scale_mask_softmax.scale or 1)
     with get_cuda_rng_tracker().fork() if own_seed else nullcontext():
-        output = varlen_attention(
-            *(query, key, value, params.cu_seqlens_q if padded is None else padded),
-            # Callers differ on whether `max_seqlen_q` counts the padding.
-            max_length=int(params.max_seqlen_q or len(query)) if padded is None else len(query),
-            # With layer scaling, the softmax module multiplies a factor back in.
-            scale=self.softmax_scale * (self.scale_mask_softmax.scale or 1),
-            causal=causal,
-            dropout=dropout,
-        )
+        rows = Rows(query, params)
+        output = rows.attend(query, key, value, scale=scale, causal=causal, dropout=dropout)
     return output.flatten(1)
 
 

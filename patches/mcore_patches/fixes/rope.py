@@ -33,7 +33,8 @@ def _packed(
     tokens = torch.arange(len(t), device=t.device, dtype=cu_seqlens.dtype)
     starts = cu_seqlens[torch.searchsorted(cu_seqlens, tokens, right=True) - 1]
     dense = getattr(sys.modules[_TARGET], _DENSE)
-    return dense(t.unsqueeze(1), freqs[tokens - starts], **options).squeeze(1)
+    positions = (tokens - starts).clamp_(max=len(freqs) - 1)  # Only padding lies beyond.
+    return dense(t.unsqueeze(1), freqs[positions], **options).squeeze(1)
 
 
 def _dense(stock: Callable[..., Any], t: Any, freqs: Any, *args: Any, **options: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Links to the upstream code that a patch is about."""
+"""The upstream code that patches are about."""
+
+MLA = "megatron.core.transformer.multi_latent_attention"
+DSA = "megatron.core.transformer.experimental_attention_variant.dsa"
+ABSORBED = "megatron.core.transformer.experimental_attention_variant.absorbed_mla"
 
 
 def upstream(release: str, module_name: str) -> str:

@@ -8,9 +8,8 @@ from types import ModuleType
 from mcore_compat.probes import mentions
 
 from ..engine import Edits, Gate, Patch
-from .source import upstream
+from .source import MLA, upstream
 
-_MLA = "megatron.core.transformer.multi_latent_attention"
 _MOE = "megatron.core.transformer.moe.moe_utils"
 _IN_ORDER = ["TELinear", "fp8"]
 
@@ -37,22 +36,22 @@ PATCHES = (
     Patch(
         name="mla_te_flag",
         kind="fix",
-        target=_MLA,
+        target=MLA,
         gate=Gate(">=0.16,<0.17", _mistakes_te_for_present),
         reason="MLA takes an absent Transformer Engine for present, and cannot be built.",
         install=lambda module, edits: edits.set(module, "HAVE_TE", False),
-        upstream=upstream("0.16.1", _MLA),
+        upstream=upstream("0.16.1", MLA),
         needs=("no Transformer Engine",),
         layer="MLASelfAttention",
     ),
     Patch(
         name="mla_quantized_tensor",
         kind="fix",
-        target=_MLA,
+        target=MLA,
         gate=Gate(">=0.20", lambda module: getattr(module, "QuantizedTensor", object) is None),
         reason="Without Transformer Engine, MLA's forward pass calls isinstance with None.",
         install=_install_placeholder,
-        upstream=upstream("0.21.0", _MLA),
+        upstream=upstream("0.21.0", MLA),
         needs=("no Transformer Engine",),
         layer="MLASelfAttention",
     ),

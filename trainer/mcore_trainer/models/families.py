@@ -20,6 +20,7 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
 }
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SPARSE = ("deepseek_v32", "glm_moe_dsa")
 
 
 def _common(hf: Any) -> Fields:
@@ -64,6 +65,8 @@ def _deepseek_v3(hf: Any) -> Fields:
         "mscale_all_dim": softmax_mscale,
     }
     is_moe = [int(layer >= hf.first_k_dense_replace) for layer in range(hf.num_hidden_layers)]
+    if hf.model_type in _SPARSE:
+        is_moe = [int(kind == "sparse") for kind in hf.mlp_layer_types]
     if not any(is_moe):
         return fields
     return fields | {
@@ -83,11 +86,43 @@ def _deepseek_v3(hf: Any) -> Fields:
     }
 
 
+def _sparse(hf: Any, *, interleaved: bool) -> Fields:
+    if hf.q_lora_rank is None:
+        raise InputError(f"{hf.name_or_path}: {hf.model_type} needs a q_lora_rank.")
+    return _deepseek_v3(hf) | {
+        "experimental_attention_variant": "dsa",
+        "dsa_indexer_n_heads": hf.index_n_heads,
+        "dsa_indexer_head_dim": hf.index_head_dim,
+        "dsa_indexer_topk": hf.index_topk,
+        "dsa_indexer_rope_interleaved": interleaved,
+        "dsa_indexer_k_norm_epsilon": 1e-6,
+        # The Hadamard rotation serves FP8 keys. Here it would only add rounding.
+        "dsa_indexer_rotate_activation": False,
+    }
+
+
+def _shared_indices(hf: Any) -> Fields:
+    """mcore knows one pattern: the first layers run the indexer, and then every n-th."""
+    full = [kind == "full" for kind in hf.indexer_types]
+    if all(full):
+        return {}
+    lead = full.index(False)
+    step = [*full, True].index(True, lead) - lead + 1
+    if not lead or full[lead:] != [i % step == 0 for i in range(1, len(full) - lead + 1)]:
+        raise InputError(
+            f"{hf.name_or_path}: indexer_types={hf.indexer_types} is not supported. After the "
+            'leading "full" layers, such layers must come at a fixed step.'
+        )
+    return {"dsa_indexer_topk_freq": step, "dsa_indexer_skip_topk_offset": lead}
+
+
 FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "llama": _llama,
     "qwen2": lambda hf: _llama(hf) | {"add_qkv_bias": True},
     "qwen3": lambda hf: _llama(hf) | {"qk_layernorm": True},
     "deepseek_v3": _deepseek_v3,
+    "deepseek_v32": lambda hf: _sparse(hf, interleaved=False),
+    "glm_moe_dsa": lambda hf: _sparse(hf, interleaved=True) | _shared_indices(hf),
 }
 
 
@@ -95,7 +130,8 @@ def config_fields(hf: Any) -> Fields:
     """The fields of mcore's transformer config. Refuses a setting that would be ignored."""
     rope, kinds = hf.rope_parameters, getattr(hf, "layer_types", None) or ()
     settings = [(name, getattr(hf, name, fine[0]), fine) for name, fine in _REQUIRED.items()]
-    settings += [("layer_types", x, ("full_attention",)) for x in kinds]
+    kind = "deepseek_sparse_attention" if hf.model_type in _SPARSE else "full_attention"
+    settings += [("layer_types", x, (kind,)) for x in kinds]
     settings += [
         ("rope_type", rope["rope_type"], _ROPE_TYPES),
         ("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,)),

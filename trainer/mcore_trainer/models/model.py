@@ -54,6 +54,10 @@ class Model(GPTModel):
             if latent:
                 layer.self_attention.rotary_pos_emb = self.rotary_pos_emb
                 mcore_compat.set_latent_norm_eps(layer.self_attention, self.latent_norm_eps)
+            if indexer := getattr(layer.self_attention.core_attention, "indexer", None):
+                indexer.rotary_pos_emb = self.rotary_pos_emb
+                # Without a loss of its own it gets no gradient, and weight decay would erode it.
+                indexer.requires_grad_(bool(config.dsa_indexer_loss_coeff))
             if hasattr(layer.mlp, "router"):
                 DeepSeekRouter.adopt(layer.mlp.router, hf)
         if critic:
@@ -86,4 +90,7 @@ def _config(dtype: torch.dtype, device: torch.device, fields: dict[str, Any]) ->
         "use_cpu_initialization": device.type == "cpu",
         "bias_activation_fusion": fast,
     }
-    return mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **defaults | fields)
+    try:
+        return mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **defaults | fields)
+    except ValueError as error:
+        raise InputError(str(error)) from error

@@ -35,6 +35,7 @@ def _by_group(tensor: torch.Tensor, config: Any) -> Sequence[torch.Tensor]:
 _PREFIXES = {
     r"^decoder\.layers": "model.layers",
     r"\.self_attention\.": ".self_attn.",
+    r"\.core_attention\.": ".",
     r"\.experts\.local_experts\.": ".experts.",
 }
 # Each row: a piece of an mcore name, what replaces it for each transformers tensor, and the layout.
@@ -64,6 +65,10 @@ _MLA: _Table = {
     "linear_kv_down_proj": (["kv_a_proj_with_mqa"], _whole),
     "kv_layernorm": (["kv_a_layernorm"], _whole),
     "linear_kv_up_proj": (["kv_b_proj"], _whole),
+    "linear_wq_b": (["wq_b"], _whole),
+    "linear_wk": (["wk"], _whole),
+    "k_norm": (["k_norm"], _whole),
+    "linear_weights_proj": (["weights_proj"], _whole),
 }
 
 

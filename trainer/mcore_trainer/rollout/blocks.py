@@ -92,9 +92,11 @@ class MLA:
         w = self.weights
         if "linear_q_proj.weight" in w:
             return F.linear(x, w["linear_q_proj.weight"])
-        compressed = F.linear(x, w["linear_q_down_proj.weight"])
-        compressed = rms_norm(compressed, w["q_layernorm.weight"], self.eps)
-        return F.linear(compressed, w["linear_q_up_proj.weight"])
+        return F.linear(self.compress_query(x), w["linear_q_up_proj.weight"])
+
+    def compress_query(self, x: torch.Tensor) -> torch.Tensor:
+        compressed = F.linear(x, self.weights["linear_q_down_proj.weight"])
+        return rms_norm(compressed, self.weights["q_layernorm.weight"], self.eps)
 
 
 class MLP:

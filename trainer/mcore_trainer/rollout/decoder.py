@@ -9,43 +9,52 @@ import torch.nn.functional as F
 
 from mcore_compat import named_weights
 from mcore_compat.kernels.cache_write import Placement
-from mcore_compat.kernels.log_probs import matmul_fp32
+from mcore_compat.kernels.matmul import matmul_fp32
 from mcore_compat.kernels.paged_attention import Pages
 from mcore_compat.kernels.pointwise import rms_norm
 
 from ..models.model import Model
 from .blocks import GQA, MLA, MLP, Experts, Prompts, Weights, within
+from .indexer import Indexer
 
 
 class _Layer(NamedTuple):
     attention_norm: torch.Tensor
+    indexer: Indexer | None
     attention: GQA | MLA
     mlp_norm: torch.Tensor
     mlp: MLP | Experts
 
 
-def _layer(model: Model, module: Any, weights: Weights) -> _Layer:
+def _layer(model: Model, module: Any, weights: Weights, max_length: int) -> _Layer:
     of_attention, of_mlp = within(weights, "self_attention"), within(weights, "mlp")
     attention: GQA | MLA
+    indexer = None
     if model.config.multi_latent_attention:
         scale = module.self_attention.softmax_scale
         attention = MLA(of_attention, model.config, scale, model.latent_norm_eps)
+        of_indexer = within(of_attention, "core_attention.indexer")
+        if of_indexer and max_length > model.config.dsa_indexer_topk:
+            indexer = Indexer(of_indexer, model.config, attention)
     else:
         attention = GQA(of_attention, model.config)
     mlp = Experts(of_mlp, module.mlp.router) if "router.weight" in of_mlp else MLP(of_mlp)
-    return _Layer(
-        weights["input_layernorm.weight"], attention, weights["pre_mlp_layernorm.weight"], mlp
-    )
+    norms = weights["input_layernorm.weight"], weights["pre_mlp_layernorm.weight"]
+    return _Layer(norms[0], indexer, attention, norms[1], mlp)
 
 
 class Decoder:
     """Holds the model's parameters themselves, so every update shows at once."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, max_length: int) -> None:
         self._model = model
         self._eps = model.config.layernorm_epsilon
-        self._layers = [_layer(model, x, named_weights(x)) for x in model.decoder.layers]
-        self.cache_rows = [layer.attention.cache_row for layer in self._layers]
+        self._layers = [
+            _layer(model, x, named_weights(x), max_length) for x in model.decoder.layers
+        ]
+        self.cache_rows = [
+            block.cache_row for x in self._layers for block in (x.indexer, x.attention) if block
+        ]
 
     def forward(
         self,
@@ -60,9 +69,12 @@ class Decoder:
         angles, factor = model.rotary_pos_emb.angles(positions), model.rotary_pos_emb.factor or 1.0
         at = Placement(angles.cos() * factor, angles.sin() * factor, slots)
         residual, x = F.embedding(tokens, model.embedding.word_embeddings.weight), None
-        for layer, cache in zip(self._layers, caches, strict=True):
+        cache, visible = iter(caches), context
+        for layer in self._layers:
             x = rms_norm(residual, layer.attention_norm, self._eps, add=x)
-            x = layer.attention(x, cache, at, context)
+            if layer.indexer:  # A DSA layer without one shares the last selection.
+                visible = layer.indexer(x, next(cache), at, context)
+            x = layer.attention(x, next(cache), at, visible)
             x = layer.mlp(rms_norm(residual, layer.mlp_norm, self._eps, add=x))
         return rms_norm(residual, model.decoder.final_layernorm.weight, self._eps, add=x)
 

@@ -45,7 +45,7 @@ class Engine:
         on_gpu = model.device.type == "cuda"
         # Between two looks by the host. On the CPU looking is cheap, and idle rows are not.
         self._steps = 16 if on_gpu else 4
-        decoder = Decoder(model)
+        decoder = Decoder(model, max_length)
         self._pages = self._count_pages(decoder, memory_fraction)
         weight = model.output_weight
         self.runner = Runner(

@@ -1,0 +1,59 @@
+"""DeepSeek sparse attention (DSA) as the newest release defines it, on all that have the layer."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.transformer.experimental_attention_variant import dsa
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+from .local_backend import LocalBackend
+from .probes import takes
+
+
+class LeadingRopeIndexer(dsa.DSAIndexer):
+    """Before 0.19, mcore rotates the end of each head, always in pairs, and has one epsilon."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.k_norm.eps = self.config.dsa_indexer_k_norm_epsilon or self.k_norm.eps
+        self._rope_config = copy.copy(self.config)
+        self._rope_config.multi_latent_attention = self.config.dsa_indexer_rope_interleaved
+
+    def _apply_rope(self, x: torch.Tensor, angles: torch.Tensor, mscale: float) -> torch.Tensor:
+        width, group = self.qk_pos_emb_head_dim, self.pg_collection.cp
+        rotated = rope_utils.apply_rotary_pos_emb(
+            x[..., :width], angles, self._rope_config, mscale=mscale, cp_group=group
+        )
+        return torch.cat([rotated, x[..., width:]], dim=-1)
+
+
+def sparse_attention_spec(mla: ModuleSpec, config: Any) -> ModuleSpec:
+    """Turn the spec of an MLA layer into that of a DSA layer."""
+    backend = LocalBackend()
+    if config.transformer_impl == "transformer_engine":
+        from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+        backend = TESpecProvider()
+    host, indexer = mla.module, LeadingRopeIndexer
+    if takes(dsa.DSAttention.forward, "up_v_weight"):
+        from megatron.core.transformer.experimental_attention_variant import absorbed_mla
+
+        host, indexer = absorbed_mla.AbsorbedMLASelfAttention, dsa.DSAIndexer
+    projections = dict.fromkeys(
+        ["linear_wq_b", "linear_wk", "linear_weights_proj"], backend.linear()
+    )
+    parts = dsa.DSAIndexerSubmodules(k_norm=backend.layer_norm(for_qk=True), **projections)
+    core = dsa.DSAttentionSubmodules(ModuleSpec(indexer, submodules=parts))
+    changes: dict[str, Any] = {"core_attention": ModuleSpec(dsa.DSAttention, submodules=core)}
+    if config.qk_layernorm:  # The indexer reads the query latent after its norm, so none is fused.
+        norm = backend.layer_norm(rms_norm=config.normalization == "RMSNorm", for_qk=True)
+        linear = backend.column_parallel_linear()
+        changes |= {"q_layernorm": norm, "linear_q_up_proj": linear}
+        changes |= {"kv_layernorm": norm, "linear_kv_up_proj": linear}
+    submodules = dataclasses.replace(mla.submodules, **changes)
+    return dataclasses.replace(mla, module=host, submodules=submodules)

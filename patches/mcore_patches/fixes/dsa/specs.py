@@ -1,0 +1,89 @@
+"""The spec builder for attention variants refuses DSA at first, and needs Transformer Engine."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from mcore_compat.probes import mentions
+
+from ...engine import Edits, Gate, Patch
+from ..source import upstream
+
+_TARGET = "megatron.core.models.gpt.experimental_attention_variant_module_specs"
+_DISPATCH = "get_experimental_attention_variant_module_spec"
+_BUILD = "get_dsa_module_spec_for_backend"
+_BACKEND = "_get_backend_spec_provider"
+
+
+def _dispatch(
+    module: ModuleType, stock: Callable[..., Any], config: Any, backend: Any = None
+) -> Any:
+    if config.experimental_attention_variant != "dsa":
+        return stock(config, backend)
+    spec = getattr(module, _BUILD)(config, backend or getattr(module, _BACKEND)(config))
+    spec.metainfo["fuse_input_layernorm"] = False
+    return spec
+
+
+def _backend(stock: Callable[..., Any], config: Any) -> Any:
+    from mcore_compat import has_te
+    from mcore_compat.local_backend import LocalBackend
+
+    local = config.transformer_impl == "local" or not has_te()
+    return (
+        LocalBackend()
+        if local and config.experimental_attention_variant == "dsa"
+        else stock(config)
+    )
+
+
+def _build(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """MLA takes its down projections from a closed list of classes."""
+    from mcore_compat.local_backend import LocalBackend
+
+    spec = stock(*args, **kwargs)
+    backend = inspect.signature(stock).bind(*args, **kwargs).arguments["backend"]
+    if isinstance(backend, LocalBackend):
+        layers = getattr(spec.submodules, "self_attention", spec).submodules
+        layers.linear_q_down_proj = layers.linear_kv_down_proj = backend.column_parallel_linear()
+    return spec
+
+
+def _refuses_dsa(module: ModuleType) -> bool:
+    return hasattr(module, _DISPATCH) and not mentions(getattr(module, _DISPATCH), _BUILD)
+
+
+def _install_dispatch(module: ModuleType, edits: Edits) -> None:
+    edits.wrap(module, _DISPATCH, partial(_dispatch, module))
+
+
+def _install_local(module: ModuleType, edits: Edits) -> None:
+    edits.wrap(module, _BUILD, _build)
+    if hasattr(module, _BACKEND):
+        edits.wrap(module, _BACKEND, _backend)
+
+
+PATCHES = (
+    Patch(
+        name="dsa_spec",
+        kind="fix",
+        target=_TARGET,
+        gate=Gate(">=0.16,<0.18", _refuses_dsa),
+        reason='The spec builder refuses the variant "dsa".',
+        install=_install_dispatch,
+        upstream=upstream("0.16.1", _TARGET),
+    ),
+    Patch(
+        name="dsa_spec_local",
+        kind="fix",
+        target=_TARGET,
+        gate=Gate(">=0.16", lambda module: hasattr(module, _BUILD)),
+        reason="The DSA spec cannot be built without Transformer Engine.",
+        install=_install_local,
+        upstream=upstream("0.18.2", _TARGET),
+    ),
+)

@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 SEED ?= 0
+ATTENTION ?= mla
 CANDIDATES = $(or $(PYTHON),python3.12 python3 python \
 	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python \
 	$(HOME)/.local/share/uv/python/cpython-3.12*/bin/python3))
@@ -10,7 +11,7 @@ CANDIDATES = $(or $(PYTHON),python3.12 python3 python \
 .PHONY: demo test test-slow matrix lint
 
 demo: $(READY)
-	$(BIN)/python examples/demo/prepare.py runs/demo --seed $(SEED)
+	$(BIN)/python examples/demo/prepare.py runs/demo --seed $(SEED) --attention $(ATTENTION)
 	$(BIN)/mcore-trainer train examples/demo/config.yaml \
 		data.seed=$(SEED) actor_rollout_ref.rollout.seed=$(SEED)
 

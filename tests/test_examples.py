@@ -32,10 +32,16 @@ def test_no_constant_answer_does_well_on_the_demo(demo):
             assert fmean(score("", "".join(digits), x, {})["score"] for x in answers) < 0.2
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2))])
-def test_the_demo_learns(seed, tmp_path):
+@pytest.mark.parametrize(
+    ("attention", "seed"),
+    [
+        ("mla", 0),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [("mla", 1), ("mla", 2), ("dsa", 0)]),
+    ],
+)
+def test_the_demo_learns(attention, seed, tmp_path):
     seeds = [f"data.seed={seed}", f"actor_rollout_ref.rollout.seed={seed}"]
-    rows = train([*prepare_demo(tmp_path, seed), *seeds], tmp_path)
+    rows = train([*prepare_demo(tmp_path, seed, attention), *seeds], tmp_path)
     held_out, seen = "val-aux/reverse/reward/mean@1", "critic/score/mean"
     assert max(rows[0][held_out], rows[1][seen]) < 0.2
     assert min(rows[-1][held_out], fmean(row[seen] for row in rows[-5:])) > 0.8

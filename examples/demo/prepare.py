@@ -1,4 +1,4 @@
-"""Makes the demo's tiny MLA model, with random weights, and its data: reverse three digits."""
+"""Makes the demo's tiny model, with random weights, and its data: reverse three digits."""
 
 import argparse
 import random
@@ -8,10 +8,15 @@ import pyarrow
 import pyarrow.parquet
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 SYMBOLS = [*"0123456789", "=", "<eos>"]
 HELD_OUT = 200
+# A prompt and its answer have 7 tokens, of which sparse attention sees 4.
+MODELS = {
+    "mla": ("deepseek_v3", {}),
+    "dsa": ("deepseek_v32", {"index_topk": 4, "index_n_heads": 16, "index_head_dim": 32}),
+}
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
@@ -24,8 +29,11 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def make_model() -> DeepseekV3ForCausalLM:
-    config = DeepseekV3Config(
+def make_model(attention: str) -> PreTrainedModel:
+    model_type, fields = MODELS[attention]
+    config = AutoConfig.for_model(
+        model_type,
+        **fields,
         vocab_size=len(SYMBOLS),
         hidden_size=64,
         intermediate_size=128,
@@ -43,7 +51,7 @@ def make_model() -> DeepseekV3ForCausalLM:
         bos_token_id=None,
         eos_token_id=SYMBOLS.index("<eos>"),
     )
-    return DeepseekV3ForCausalLM(config)
+    return AutoModelForCausalLM.from_config(config)
 
 
 def make_row(digits: str) -> dict[str, object]:
@@ -58,10 +66,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--attention", choices=MODELS, default="mla")
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)
-    make_model().save_pretrained(args.folder / "model")
+    make_model(args.attention).save_pretrained(args.folder / "model")
     make_tokenizer().save_pretrained(args.folder / "model")
     rows = [make_row(f"{number:03}") for number in range(1000)]
     random.Random(args.seed).shuffle(rows)

@@ -174,6 +174,21 @@ def test_varlen_attention_equals_a_masked_softmax(groups, key, value, causal, dt
         check(x.grad, y.grad)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [(2560,), (5, 0, 130, 2101, 1600, 64), (2000, 1900)])
+def test_long_mla_sequences_equal_fp32(lengths):
+    boundaries, tokens = F.pad(torch.tensor(lengths).cumsum(0), (1, 0)), sum(lengths)
+    *ours, grad = (torch.randn(tokens, 4, x, dtype=torch.bfloat16) for x in (192, 192, 128, 128))
+    results = []
+    for tensors in [ours, fp32(*ours)]:
+        output = varlen_attention(
+            *(x.requires_grad_() for x in tensors), boundaries, tokens, scale=0.1
+        )
+        results.append([output.detach(), *torch.autograd.grad(output, tensors, grad.to(output))])
+    for pair in zip(*results, strict=True):
+        check(*pair)
+
+
 @pytest.mark.parametrize(("vocabulary", "spread"), [(3, 1), (50, 8), (20_000, 4)])
 @pytest.mark.parametrize("top_p", [0.01, 0.5, 0.9])
 def test_nucleus_floor(vocabulary, spread, top_p):

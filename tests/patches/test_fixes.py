@@ -1,6 +1,6 @@
 """Each fix earns its place: with only that patch skipped, its fault shows."""
 
-from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +11,10 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch.testing import assert_close
 
 import mcore_compat
-import mcore_patches
 from mcore_patches.fixes import PATCHES
 from mcore_trainer import load_model, log_probs
-from support.models import random_sequences, relative_error, save_tiny
+from support.models import random_sequences
+from support.patches import skipping, status_of
 
 pytestmark = pytest.mark.mcore
 
@@ -27,29 +27,10 @@ CRASHES = {
     "router_gemm": ("mla_moe", NameError, "te_general_gemm"),
 }
 
-SILENT = ["mla_value_unpadded", "moe_combine_fp32"]
-SPEED_UPS = ["rope_packed", "rope_fused"]
 
-
-@contextmanager
-def skipping(name):
-    try:
-        with pytest.MonkeyPatch.context() as monkeypatch:
-            monkeypatch.setenv("MCORE_PATCHES_SKIP", name)
-            mcore_patches.undo()
-            mcore_patches.apply()
-            yield
-    finally:
-        mcore_patches.undo()
-        mcore_patches.apply()
-
-
-def status_of(name):
-    return next(x for x in mcore_patches.status(load=True) if x.name == name)
-
-
-def test_every_fix_has_a_test():
-    assert {patch.name for patch in PATCHES} == {*CRASHES, *SPEED_UPS, *SILENT}
+def test_every_patch_is_named_in_a_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert [patch.name for patch in PATCHES if f'"{patch.name}"' not in tests] == []
 
 
 @pytest.mark.parametrize("name", CRASHES)
@@ -111,34 +92,6 @@ def test_two_passes_through_experts_agree(checkpoint):
         assert share_that_differs() > 0
 
 
-@pytest.mark.te
-def test_packed_mla_gradients_are_right_on_cudnn(tmp_path):
-    from transformer_engine.pytorch.utils import get_cudnn_version
-
-    widths = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    folder = save_tiny("mla", tmp_path, **widths, num_hidden_layers=1)
-    sequences = random_sequences(389, 1210, 143, 677)
-
-    def query_gradient(dtype):
-        model = load_model(folder, torch.bfloat16)
-        if dtype == torch.float32:  # The same rounded weights.
-            rounded, model = mcore_compat.named_weights(model), load_model(folder)
-            for name, weight in mcore_compat.named_weights(model).items():
-                weight.data.copy_(rounded[name])
-        torch.cat(log_probs(model, sequences)).sum().backward()
-        return model.decoder.layers[0].self_attention.linear_q_up_proj.weight.grad
-
-    expected = query_gradient(torch.float32)
-    error = relative_error(query_gradient(torch.bfloat16), expected)
-    print(f"cuDNN {get_cudnn_version()}: gradient error {error:.4f}")
-    assert error < 0.02
-    if get_cudnn_version()[:2] == (9, 14) and mcore_compat.mcore_in(">=0.18"):
-        with skipping("mla_value_unpadded"):
-            error = relative_error(query_gradient(torch.bfloat16), expected)
-        print(f"without the patch: {error:.4f}")
-        assert error > 0.1
-
-
 def local_attention(mask_type=AttnMaskType.causal, **fields):
     sizes = {"num_layers": 3, "hidden_size": 32, "num_attention_heads": 4, "num_query_groups": 2}
     config = mcore_compat.transformer_config(
@@ -170,12 +123,3 @@ def test_what_packed_attention_cannot_do_is_refused(device):
         local_attention()(*qkv, None, attention_bias=torch.ones(1), packed_seq_params=params)
     with pytest.raises(NotImplementedError, match="padding without a causal mask"):
         local_attention(AttnMaskType.no_mask)(*qkv, None, packed_seq_params=params)
-
-
-def test_mla_takes_unpacked_input_after_packed(checkpoint, device):
-    model, (tokens,) = load_model(checkpoint("mla")), random_sequences(11)
-    (expected,) = log_probs(model, [tokens])
-    tokens = tokens.to(device)
-    logits = model(tokens[None], torch.arange(11, device=device)[None], None)[0, :-1]
-    actual = logits.log_softmax(-1).gather(1, tokens[1:, None]).squeeze(1)
-    assert_close(actual, expected, atol=1e-4, rtol=1e-4)

@@ -15,8 +15,9 @@ DEMO = ROOT / "examples/demo"
 COMMAND = [sys.executable, "-m", "mcore_trainer"]
 
 
-def prepare_demo(folder, seed=0):
-    subprocess.run([sys.executable, DEMO / "prepare.py", folder, f"--seed={seed}"], check=True)
+def prepare_demo(folder, seed=0, attention="mla"):
+    options = f"--seed={seed}", f"--attention={attention}"
+    subprocess.run([sys.executable, DEMO / "prepare.py", folder, *options], check=True)
     return [
         f"data.train_files={folder}/train.parquet",
         f"data.val_files={folder}/test.parquet",

@@ -3,7 +3,9 @@
 import torch
 from torch.testing import assert_close
 
-from .models import relative_error
+
+def relative_error(actual, expected):
+    return float((actual.float().cpu() - expected.float().cpu()).norm() / expected.float().norm())
 
 
 def check(actual, expected):

@@ -37,18 +37,18 @@ _MOE = _MLA | {
 }
 _SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _LLAMA3 = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 3.0}
-_YARN = _SCALED | {"rope_type": "yarn"}
+YARN = _SCALED | {"rope_type": "yarn"}
 _DSA = {"index_topk": 6, "index_n_heads": 24, "index_head_dim": 32}
 
 TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3}),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": _YARN}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "mla": ("deepseek_v3", _MLA),
     "mla_direct_query": ("deepseek_v3", _MLA | {"q_lora_rank": None}),
     "mla_moe": (
         "deepseek_v3",
-        _MOE | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+        _MOE | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     ),
     "mla_moe_ungrouped": (
         "deepseek_v3",
@@ -59,7 +59,7 @@ SPARSE = {
     "dsa": ("deepseek_v32", _MLA | _DSA),
     "dsa_yarn": (
         "deepseek_v32",
-        _MOE | _DSA | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+        _MOE | _DSA | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     ),
     "dsa_glm": ("glm_moe_dsa", _MOE | _DSA | {"n_group": 1, "topk_group": 1}),
     "dsa_shared": (
@@ -104,7 +104,3 @@ def oracle_log_probs(model, sequence, temperature=1.0):
 
 def random_sequences(*lengths):
     return [torch.randint(VOCABULARY, (length,)) for length in lengths]
-
-
-def relative_error(actual, expected):
-    return float((actual.float().cpu() - expected.float().cpu()).norm() / expected.float().norm())

@@ -5,37 +5,15 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-import mcore_compat
 from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
 from mcore_trainer.models import saving
-from mcore_trainer.models.names import transformers_parts
-from support.models import TINY, oracle, oracle_log_probs, random_sequences, relative_error
+from support.gradients import gradients, oracle_gradients
+from support.kernels import relative_error
+from support.models import TINY, oracle, oracle_log_probs, random_sequences
 
 pytestmark = pytest.mark.mcore
 each_model = pytest.mark.parametrize("name", TINY)
-
-
-def gradients(model):
-    """By transformers' names. An expert that no token chose may have no gradient."""
-    weights = mcore_compat.named_weights(model)
-    grads = {
-        name: torch.zeros_like(x) if x.grad is None else x.grad
-        for name, x in weights.items()
-        if x.requires_grad
-    }
-    parts = transformers_parts(grads, model.config)
-    return {name: view.reshape(shape).float().cpu() for name, (view, shape) in parts.items()}
-
-
-def oracle_gradients(model, folder):
-    """Saved as if they were weights, which gives them the names that checkpoints use."""
-    for parameter in model.parameters():
-        if parameter.grad is not None:
-            parameter.data = parameter.grad
-    model.save_pretrained(folder)
-    saved = load_file(folder / "model.safetensors")
-    return {k: v for k, v in saved.items() if "e_score" not in k and ".indexer." not in k}
 
 
 def both_passes(folder, scratch, **options):

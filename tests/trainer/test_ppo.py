@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from mcore_trainer.algorithms.losses import token_weights
 from mcore_trainer.batch import Batch
 from support.jobs import local_job
-from support.models import random_sequences
+from support.models import needs_dsa, random_sequences
 
 pytestmark = pytest.mark.mcore
 ACTOR = "actor_rollout_ref.actor"
@@ -42,7 +42,17 @@ def weights_of(worker, role):
     }
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mla_direct_query", "mla_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "qwen2",
+        "qwen3",
+        "mla_direct_query",
+        "mla_moe",
+        pytest.param("dsa_glm", marks=needs_dsa),
+    ],
+)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_ppo_steps_move_actor_and_critic_but_not_the_reference(name, dtype, job_on):
     job, worker, ppo = job_on(
@@ -65,7 +75,7 @@ def test_ppo_steps_move_actor_and_critic_but_not_the_reference(name, dtype, job_
     for role, weights in before.items():
         moved = {key for key, x in weights_of(worker, role).items() if not x.equal(weights[key])}
         assert bool(moved) == (role != "ref")
-        assert not any("expert_bias" in key for key in moved)
+        assert not any("expert_bias" in key or "indexer" in key for key in moved)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mla_moe"])

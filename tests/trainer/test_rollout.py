@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from mcore_compat.kernels.dsa import selection
 from mcore_trainer import load_model, log_probs
 from mcore_trainer.errors import InputError
+from mcore_trainer.rollout import indexer
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
-from support.models import TINY, oracle, random_sequences
+from support.models import TINY, needs_dsa, oracle, random_sequences, save_tiny
 
 pytestmark = pytest.mark.mcore
 STOPS = frozenset({1, 2, 3})
@@ -132,3 +134,30 @@ def test_graphs_equal_eager_decoding_and_track_the_learner_in_bf16(name, checkpo
     assert graphed.runner.graph_replays > 0 == eager.runner.graph_replays
     sampler, learner = sampler_and_learner(model, graphed, prompts, 3, sampling)
     assert (sampler - learner).abs().median() < 0.03
+
+
+@needs_dsa
+@pytest.mark.parametrize("name", ["dsa", "dsa_glm"])
+def test_sampler_and_learner_choose_the_same_keys(name, dtype, tmp_path, monkeypatch):
+    sizes = {"index_topk": 32, "index_n_heads": 32, "first_k_dense_replace": 2}
+    model = load_model(save_tiny(name, tmp_path, **sizes), dtype)
+    chosen, best_keys = [], selection.best_keys
+
+    def record(*args):
+        chosen.append(best_keys(*args))
+        return chosen[-1]
+
+    monkeypatch.setattr(selection, "best_keys", record)
+    monkeypatch.setattr(indexer, "best_keys", record)
+    (prompt,) = prompts_of(41)
+    engine = Engine(model, max_length=128, max_sequences=1, eager=True)
+    (completion,) = engine.generate([prompt], 1, Sampling(80))
+    sampler = [torch.cat(chosen[layer::2]) for layer in range(2)]
+    chosen.clear()
+    with torch.no_grad():
+        log_probs(model, [torch.tensor(prompt + completion.tokens[:-1])])
+    # Only the queries that have more keys than top-k.
+    sampler, learner = (torch.stack(x)[:, 32:120] for x in (sampler, chosen))
+    share = (sampler[..., None] == learner[..., None, :]).any(-1).float().mean()
+    print(f"\nshare of the same keys: {name}, {dtype}: {share:.4f}")
+    assert share >= (1 if dtype == torch.float32 else 0.99)

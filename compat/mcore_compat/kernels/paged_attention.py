@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .hardware import takes_large_tiles
 from .twin import Twin
 
 PAGE = 16  # Slots to a page.
@@ -154,9 +155,9 @@ def _merge_kernel(
 _MAX_SPLITS = 32
 
 
-def _tiles(queries: int, row_bytes: int, latent: bool) -> dict[str, int]:
-    tokens = min(64, max(16, _TILE_BYTES // row_bytes))
-    if latent and queries >= 64 and tokens >= 32:
+def _tiles(queries: int, cache: torch.Tensor, block_main: int) -> dict[str, int]:
+    tokens = min(64, max(16, _TILE_BYTES // (block_main * cache.element_size())))
+    if queries >= 64 and cache.shape[-1] <= 576 and takes_large_tiles(cache):
         return {"BLOCK_HEADS": 64, "BLOCK_TOKENS": 64, "num_warps": 8, "num_stages": 2}
     return {"BLOCK_HEADS": 16, "BLOCK_TOKENS": tokens, "num_warps": 4, "num_stages": 2}
 
@@ -174,7 +175,7 @@ def attend(
     _, groups, width = cache.shape
     rest, latent = width - value_width, key_width == width
     block_main, block_rest = (max(16, triton.next_power_of_2(x)) for x in (value_width, rest))
-    tiles = _tiles(heads // groups, block_main * cache.element_size(), latent)
+    tiles = _tiles(heads // groups, cache, block_main)
     programs = sequences * groups * triton.cdiv(heads // groups, tiles["BLOCK_HEADS"])
     # Few sequences cannot fill the GPU, so each is cut into splits that are merged afterwards.
     longest = pages.table.shape[1] * pages.size

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from mcore_compat.probes import mentions
 
@@ -11,6 +13,7 @@ from ..engine import Edits, Gate, Patch
 from .source import MLA, upstream
 
 _MOE = "megatron.core.transformer.moe.moe_utils"
+_RANDOM = "megatron.core.tensor_parallel.random"
 _IN_ORDER = ["TELinear", "fp8"]
 
 
@@ -26,6 +29,21 @@ def _gemm_is_unbound(module: ModuleType) -> bool:
     gating = getattr(module, "RouterGatingLinearFunction", None)
     used = gating is not None and mentions(gating.forward, "te_general_gemm")
     return used and not hasattr(module, "te_general_gemm")
+
+
+def _recompute_needs_te(module: ModuleType) -> bool:
+    function = getattr(module, "CheckpointWithoutOutputFunction", None)
+    used = function is not None and mentions(function.forward, "FP8GlobalStateManager")
+    return used and not hasattr(module, "FP8GlobalStateManager")
+
+
+def _init_without_fp8(stock: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)  # It reads its own default, `fp8=False`, as on.
+    self.fp8 = False
+
+
+def _install_recompute(module: ModuleType, edits: Edits) -> None:
+    edits.wrap(module.CheckpointWithoutOutput, "__init__", _init_without_fp8)
 
 
 def _install_placeholder(module: ModuleType, edits: Edits) -> None:
@@ -63,6 +81,16 @@ PATCHES = (
         reason="Without Transformer Engine, the MoE router raises NameError.",
         install=lambda module, edits: edits.set(module, "te_general_gemm", None),
         upstream=upstream("0.16.1", _MOE),
+        needs=("no Transformer Engine",),
+    ),
+    Patch(
+        name="recompute_without_te",
+        kind="fix",
+        target=_RANDOM,
+        gate=Gate(">=0.13,<0.20", _recompute_needs_te),
+        reason="Without Transformer Engine, recomputing a layer's norms raises NameError.",
+        install=_install_recompute,
+        upstream=upstream("0.16.1", _RANDOM),
         needs=("no Transformer Engine",),
     ),
 )

@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..hardware import takes_large_tiles
 from ..paged_attention import Pages, attend
 from .spans import chunk_rows
 from .tiles_triton import block, dot, load_tile, store_tile
@@ -116,14 +117,14 @@ def _key_grad_kernel(
         tl.atomic_add(target + column, grad, mask=wanted, sem="relaxed")
 
 
-def _query_tiles(heads: int, half: bool) -> dict[str, int]:
-    if half and heads >= 64:
+def _query_tiles(heads: int, large: bool) -> dict[str, int]:
+    if large and heads >= 64:
         return {"BLOCK_HEADS": 64, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 2}
-    return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 32 if half else 16, "num_warps": 4, "num_stages": 2}
+    return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 32 if large else 16, "num_warps": 4, "num_stages": 2}
 
 
-def _key_tiles(heads: int, half: bool) -> dict[str, int]:
-    return {"BLOCK_KEYS": 64 if half else 16, "BLOCK_COLUMNS": 64, "num_warps": 4, "num_stages": 2}
+def _key_tiles(heads: int, large: bool) -> dict[str, int]:
+    return {"BLOCK_KEYS": 64 if large else 16, "BLOCK_COLUMNS": 64, "num_warps": 4, "num_stages": 2}
 
 
 class LatentAttention(torch.autograd.Function):
@@ -149,8 +150,8 @@ class LatentAttention(torch.autograd.Function):
     def backward(ctx: Any, out_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, out, log_sum, selection, lengths = ctx.saved_tensors
         (rows, heads, width), main, places = query.shape, out.shape[-1], selection.shape[1]
-        half = key.element_size() == 2
-        query_tiles, key_tiles = _query_tiles(heads, half), _key_tiles(heads, half)
+        large = width <= 576 and takes_large_tiles(key)
+        query_tiles, key_tiles = _query_tiles(heads, large), _key_tiles(heads, large)
         query_grad, key_grad = torch.empty_like(query), torch.zeros_like(key, dtype=torch.float32)
         chunk = min(rows, chunk_rows(math.ceil(heads * places / 4), key.device))
         pairs = query.new_empty(2, chunk, heads, places)

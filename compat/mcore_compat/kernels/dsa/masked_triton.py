@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..hardware import takes_large_tiles
 from .attention import selection_mask, selection_spans
 from .spans import CHUNK_ELEMENTS
 from .tiles_triton import block, dot, load_tile, store_tile
@@ -228,7 +229,11 @@ _KEY_ALIGNMENT = 128  # The mask covers whole tiles.
 def _options(kernel: str, key: torch.Tensor, value: torch.Tensor) -> dict[str, int]:
     (_, heads, width), value_width = key.shape, value.shape[-1]
     main = block(width // 2 + 1)
-    size = (width + value_width) * 2 if key.element_size() == 2 else torch.inf
+    size = (
+        (main + block(width - main) * (width > main) + block(value_width)) * 2
+        if takes_large_tiles(key)
+        else torch.inf
+    )
     tiles = next((x[kernel] for limit, x in _TILES.items() if size <= limit), _SMALL_TILES)
     return {
         **{"HEADS": heads, "WIDTH": width, "VALUE": value_width, "MAIN": main},

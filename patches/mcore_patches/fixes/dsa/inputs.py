@@ -54,6 +54,12 @@ def _absorbed(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -
         return _recompute(stock, self, *args, **kwargs)
 
 
+def _install_absorbed(module: ModuleType, edits: Edits) -> None:
+    edits.wrap(module.AbsorbedMLASelfAttention, "forward", _absorbed)
+    if not hasattr(module, "tensor_parallel"):  # 0.17 recomputes with it, but never imports it.
+        edits.set(module, "tensor_parallel", sys.modules["megatron.core.tensor_parallel"])
+
+
 def _require_inputs(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(_TENSORS, args, strict=False)) | kwargs
     for name, what in {"qr": "q_compressed", "x": "hidden_states"}.items():
@@ -90,9 +96,7 @@ PATCHES = (
         target=ABSORBED,
         gate=Gate(">=0.17,<0.19", lambda module: not passes_up_projection(module)),
         reason="Absorbed MLA passes x, q_compressed and the mask to DSA in the wrong order.",
-        install=lambda module, edits: edits.wrap(
-            module.AbsorbedMLASelfAttention, "forward", _absorbed
-        ),
+        install=_install_absorbed,
         upstream=upstream("0.18.2", ABSORBED),
         layer="AbsorbedMLASelfAttention",
     ),

@@ -1,9 +1,11 @@
 """Stock DSA models, with nothing but the drop-in import."""
 
 import dataclasses
+import subprocess
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +17,13 @@ import mcore_compat
 from mcore_compat.kernels.dsa import spans
 from mcore_patches.fixes.source import ABSORBED, DSA
 from support.gradients import gradients, oracle_outcome, outcome
+from support.jobs import TWO_RANKS, user_environment
+from support.kernels import relative_error
 from support.layouts import DEVICE, RECOMPUTE, packed_params
 from support.models import TINY, needs_dsa, random_sequences
-from support.patches import assert_needed, skipping, status_of
+from support.patches import CORE_PATCHES, assert_needed, skipping, status_of
 from support.stock import (
+    attention_specs,
     batched,
     one_by_one,
     packed_log_probs,
@@ -30,8 +35,7 @@ from support.stock import (
 pytestmark = [pytest.mark.mcore, needs_dsa]
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
 NEW = mcore_compat.mcore_in(">=0.19")
-ALL_BUT_BUILDING = "dsa_core,dsa_chunked,dsa_short,dsa_short_expanded,dsa_loss_padding"
-LONG, SHORT = (9, 21, 2, 14), (6, 2, 5)  # Top-k is 6.
+LONG, MEDIUM, SHORT = (9, 21, 2, 14), (11, 3, 8), (6, 2, 5)  # Top-k is 6.
 each_loss = pytest.mark.parametrize(
     "loss",
     [{"dsa_indexer_loss_coeff": 30.0, "dsa_indexer_use_sparse_loss": x} for x in (False, True)],
@@ -47,10 +51,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def unscaled_loss():
     import_module(DSA).DSAIndexerLossAutoScaler.main_loss_backward_scale = None
-
-
-def attention_specs(spec):
-    return [x.submodules.self_attention for x in getattr(spec, "layer_specs", [spec])]
 
 
 def per_head_spec(config):
@@ -72,10 +72,10 @@ def indexer_only(grads):
 
 @each_host
 @pytest.mark.parametrize("yarn", [False, True], ids=["plain", "yarn"])
-@pytest.mark.parametrize("lengths", [LONG, SHORT], ids=["long", "short"])
+@pytest.mark.parametrize("lengths", [LONG, MEDIUM, SHORT], ids=["long", "medium", "short"])
 def test_packs_equal_mcores_own_core_one_by_one(spec, yarn, lengths, tmp_path):
     folder, sequences = save_for_stock("dsa", tmp_path, yarn), random_sequences(*lengths)
-    with skipping(ALL_BUT_BUILDING):
+    with skipping(CORE_PATCHES):
         expected = outcome(stock_model(folder, dsa_indexer_loss_coeff=0.0), one_by_one, sequences)
     for recompute in RECOMPUTE.values():
         model = stock_model(folder, spec, **recompute)
@@ -105,10 +105,10 @@ def test_changing_one_sequence_leaves_the_others_even_with_ties(spec, tmp_path):
 
 @each_host
 @each_loss
-@pytest.mark.parametrize("length", [5, 17])
+@pytest.mark.parametrize("length", [5, 11, 21])
 def test_the_indexer_learns_as_under_mcores_own_core(spec, loss, length, folder):
     sequences = random_sequences(length, length, length)
-    with skipping(ALL_BUT_BUILDING):
+    with skipping(CORE_PATCHES):
         expected = outcome(stock_model(folder, **loss), batched, sequences, indexer=True)
     assert all(grad.abs().max() > 0.01 for grad in indexer_only(expected[1]).values())
     for recompute in ("none", "core_attn", "uniform"):
@@ -313,3 +313,28 @@ def test_shared_indices_load_or_name_the_release_that_has_them(tmp_path):
     sequences = random_sequences(*LONG)
     actual = outcome(stock_model(folder), packed_log_probs, sequences)
     assert_close(actual, oracle_outcome(folder, sequences), **TOLERANCE)
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("recompute", ["none", "core_attn+mla_up_proj"])
+@pytest.mark.parametrize("length", [6, 11, 40])
+def test_the_te_spec_takes_packs_and_has_the_local_specs_weights(recompute, length, folder):
+    options = {"dtype": torch.bfloat16, "dsa_indexer_loss_coeff": 30.0, **RECOMPUTE[recompute]}
+    model, sequences = stock_model(folder, use_te=True, **options), random_sequences(*[length] * 3)
+    assert (
+        dict(model.named_parameters()).keys() == dict(stock_model(folder).named_parameters()).keys()
+    )
+    scores, grads = outcome(model, packed_log_probs, sequences, indexer=True, align=8)
+    expected_scores, expected = outcome(model, batched, sequences, indexer=True)
+    assert relative_error(scores, expected_scores) < 0.01
+    assert all(relative_error(grads[name], grad) < 0.01 for name, grad in expected.items())
+
+
+@pytest.mark.parametrize("axis", ["tp", "cp"] if NEW else ["tp"])
+def test_two_ranks_agree_with_mcores_own_core(axis):
+    subprocess.run(
+        [*TWO_RANKS, "-m", "support.dsa_ranks", axis],
+        cwd=Path(__file__).parents[1],
+        env=user_environment(GLOO_SOCKET_IFNAME="lo"),
+        check=True,
+    )

@@ -76,7 +76,7 @@ TINY |= {x: SPARSE[x] for x, field in _FIELD_NEEDED.items() if hasattr(Transform
 needs_dsa = pytest.mark.skipif("dsa" not in TINY, reason="this release has no DSA")
 
 
-def save_tiny(name, folder, **changes):
+def save_tiny(name, folder, spread=0.15, **changes):
     model_type, fields = _ALL[name]
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **_BASE | fields | changes)
@@ -86,7 +86,7 @@ def save_tiny(name, folder, **changes):
         if "norm" in key:
             tensor.uniform_(0.5, 1.5, generator=generator)
         else:
-            tensor.normal_(0, 0.15, generator=generator)
+            tensor.normal_(0, spread, generator=generator)
     model.save_pretrained(folder)
     return folder
 

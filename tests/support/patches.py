@@ -7,6 +7,9 @@ import pytest
 import mcore_compat
 import mcore_patches
 
+# Without these, DSA still builds and runs, on mcore's own core.
+CORE_PATCHES = "dsa_core,dsa_chunked,dsa_short,dsa_short_expanded,dsa_loss_padding"
+
 
 @contextmanager
 def skipping(name):

@@ -48,6 +48,10 @@ def stock_spec(config):
     return specs.get_dsa_module_spec_for_backend(backend, True, False, True, mlp=mlp)
 
 
+def attention_specs(spec):
+    return [x.submodules.self_attention for x in getattr(spec, "layer_specs", [spec])]
+
+
 def stock_model(folder, spec=stock_spec, **options):
     hf = AutoConfig.from_pretrained(folder)
     config = stock_config(hf, **options)

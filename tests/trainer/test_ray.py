@@ -22,7 +22,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mcore_trainer.cli import main
 from mcore_trainer.config import read_config
 from mcore_trainer.run_folder import RunFolder
-from support.jobs import DEMO, read_metrics, run_python, train, train_command, user_environment
+from support.jobs import (
+    DEMO,
+    TWO_RANKS,
+    read_metrics,
+    run_python,
+    train,
+    train_command,
+    user_environment,
+)
 
 TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
 
@@ -224,6 +232,4 @@ mcore_trainer.save_model(mcore_trainer.load_model("{checkpoint("mla")}"), "{tmp_
 mcore_trainer.load_model("{tmp_path}/out")
 assert "ray" not in sys.modules
 """)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*command, script], check=True, env=user_environment(GLOO_SOCKET_IFNAME="lo"))
+    subprocess.run([*TWO_RANKS, script], check=True, env=user_environment(GLOO_SOCKET_IFNAME="lo"))

@@ -136,11 +136,21 @@ def test_graphs_equal_eager_decoding_and_track_the_learner_in_bf16(name, checkpo
     assert (sampler - learner).abs().median() < 0.03
 
 
+_WIDE = {
+    **{"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 16},
+    **{"q_lora_rank": 512, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128},
+    **{"qk_nope_head_dim": 128, "v_head_dim": 128, "index_topk": 512, "spread": 0.02},
+}
+
+
 @needs_dsa
-@pytest.mark.parametrize("name", ["dsa", "dsa_glm"])
-def test_sampler_and_learner_choose_the_same_keys(name, dtype, tmp_path, monkeypatch):
-    sizes = {"index_topk": 32, "index_n_heads": 32, "first_k_dense_replace": 2}
-    model = load_model(save_tiny(name, tmp_path, **sizes), dtype)
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("dsa", {}), ("dsa_glm", {}), pytest.param("dsa_glm", _WIDE, marks=pytest.mark.gpu)],
+)
+def test_sampler_and_learner_choose_the_same_keys(name, sizes, dtype, tmp_path, monkeypatch):
+    sizes = {"index_topk": 32, "index_n_heads": 32, "first_k_dense_replace": 2} | sizes
+    model, topk = load_model(save_tiny(name, tmp_path, **sizes), dtype), sizes["index_topk"]
     chosen, best_keys = [], selection.best_keys
 
     def record(*args):
@@ -149,15 +159,16 @@ def test_sampler_and_learner_choose_the_same_keys(name, dtype, tmp_path, monkeyp
 
     monkeypatch.setattr(selection, "best_keys", record)
     monkeypatch.setattr(indexer, "best_keys", record)
-    (prompt,) = prompts_of(41)
-    engine = Engine(model, max_length=128, max_sequences=1, eager=True)
+    (prompt,) = prompts_of(3 * topk)
+    engine = Engine(model, max_length=len(prompt) + 80, max_sequences=1, eager=True)
     (completion,) = engine.generate([prompt], 1, Sampling(80))
     sampler = [torch.cat(chosen[layer::2]) for layer in range(2)]
     chosen.clear()
     with torch.no_grad():
         log_probs(model, [torch.tensor(prompt + completion.tokens[:-1])])
     # Only the queries that have more keys than top-k.
-    sampler, learner = (torch.stack(x)[:, 32:120] for x in (sampler, chosen))
-    share = (sampler[..., None] == learner[..., None, :]).any(-1).float().mean()
-    print(f"\nshare of the same keys: {name}, {dtype}: {share:.4f}")
-    assert share >= (1 if dtype == torch.float32 else 0.99)
+    sampler, learner = (torch.stack(x)[:, topk:] for x in (sampler, chosen))
+    same = (sampler[..., None] == learner[..., None, :]).any(-1)
+    print(f"\nshare of the same keys: {name}, top-k {topk}, {dtype}: {same.float().mean():.5f}")
+    near_ties = same.numel() // 100_000  # Scores that differ by less than fp32's rounding.
+    assert (~same).sum() <= (same.numel() // 100 if dtype == torch.bfloat16 else near_ties)

@@ -155,11 +155,12 @@ def _merge_kernel(
 _MAX_SPLITS = 32
 
 
-def _tiles(queries: int, cache: torch.Tensor, block_main: int) -> dict[str, int]:
-    tokens = min(64, max(16, _TILE_BYTES // (block_main * cache.element_size())))
-    if queries >= 64 and cache.shape[-1] <= 576 and takes_large_tiles(cache):
-        return {"BLOCK_HEADS": 64, "BLOCK_TOKENS": 64, "num_warps": 8, "num_stages": 2}
-    return {"BLOCK_HEADS": 16, "BLOCK_TOKENS": tokens, "num_warps": 4, "num_stages": 2}
+def _tiles(queries: int, cache: torch.Tensor, block_main: int, gathers: bool) -> dict[str, int]:
+    heads, tokens = 16, min(64, max(16, _TILE_BYTES // (block_main * cache.element_size())))
+    if (gathers or queries > 16) and cache.shape[-1] <= 576 and takes_large_tiles(cache):
+        heads, tokens = min(64, max(16, triton.next_power_of_2(queries))), 64
+    warps = 8 if heads == 64 else 4
+    return {"BLOCK_HEADS": heads, "BLOCK_TOKENS": tokens, "num_warps": warps, "num_stages": 2}
 
 
 def attend(
@@ -175,7 +176,7 @@ def attend(
     _, groups, width = cache.shape
     rest, latent = width - value_width, key_width == width
     block_main, block_rest = (max(16, triton.next_power_of_2(x)) for x in (value_width, rest))
-    tiles = _tiles(heads // groups, cache, block_main)
+    tiles = _tiles(heads // groups, cache, block_main, pages.size == 1)
     programs = sequences * groups * triton.cdiv(heads // groups, tiles["BLOCK_HEADS"])
     # Few sequences cannot fill the GPU, so each is cut into splits that are merged afterwards.
     longest = pages.table.shape[1] * pages.size

@@ -6,7 +6,6 @@ columns, which are the value too, and then REST.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -117,14 +116,19 @@ def _key_grad_kernel(
         tl.atomic_add(target + column, grad, mask=wanted, sem="relaxed")
 
 
-def _query_tiles(heads: int, large: bool) -> dict[str, int]:
-    if large and heads >= 64:
-        return {"BLOCK_HEADS": 64, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 2}
-    return {"BLOCK_HEADS": 16, "BLOCK_KEYS": 32 if large else 16, "num_warps": 4, "num_stages": 2}
-
-
-def _key_tiles(heads: int, large: bool) -> dict[str, int]:
-    return {"BLOCK_KEYS": 64 if large else 16, "BLOCK_COLUMNS": 64, "num_warps": 4, "num_stages": 2}
+def _tiles(heads: int, key: torch.Tensor) -> tuple[dict[str, int], dict[str, int]]:
+    """For the queries' kernel and for the keys'."""
+    if key.shape[-1] > 576 or heads > 128 or not takes_large_tiles(key):
+        sizes = (16, 16, 4, 1), (16, 64, 4, 1)
+    elif heads <= 32:
+        sizes = (16, 64, 4, 2) if heads <= 16 else (32, 32, 4, 2), (128, 64, 4, 2)
+    else:
+        sizes = (64, 64, 8, 1), (128, 64, 8, 3)
+    launch = "num_warps", "num_stages"
+    return (
+        dict(zip(("BLOCK_HEADS", "BLOCK_KEYS", *launch), sizes[0], strict=True)),
+        dict(zip(("BLOCK_KEYS", "BLOCK_COLUMNS", *launch), sizes[1], strict=True)),
+    )
 
 
 class LatentAttention(torch.autograd.Function):
@@ -150,10 +154,9 @@ class LatentAttention(torch.autograd.Function):
     def backward(ctx: Any, out_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, out, log_sum, selection, lengths = ctx.saved_tensors
         (rows, heads, width), main, places = query.shape, out.shape[-1], selection.shape[1]
-        large = width <= 576 and takes_large_tiles(key)
-        query_tiles, key_tiles = _query_tiles(heads, large), _key_tiles(heads, large)
+        query_tiles, key_tiles = _tiles(heads, key)
         query_grad, key_grad = torch.empty_like(query), torch.zeros_like(key, dtype=torch.float32)
-        chunk = min(rows, chunk_rows(math.ceil(heads * places / 4), key.device))
+        chunk = min(rows, chunk_rows(triton.cdiv(heads * places, 4), key.device))
         pairs = query.new_empty(2, chunk, heads, places)
         for start in range(0, rows, chunk):
             by_row = query, out, out_grad, log_sum, selection, lengths, query_grad

@@ -219,8 +219,8 @@ def _key_grad_kernel(
 
 # Rows, keys, warps and stages, by the bytes of a key and its value.
 _TILES = {
-    640: {"out": (128, 64, 8, 3), "query": (128, 64, 8, 2), "key": (32, 128, 8, 3)},
-    1024: {"out": (128, 64, 8, 2), "query": (128, 32, 8, 2), "key": (32, 64, 8, 2)},
+    640: {"out": (128, 64, 8, 3), "query": (128, 64, 8, 3), "key": (32, 128, 8, 3)},
+    1024: {"out": (128, 32, 8, 3), "query": (128, 32, 8, 2), "key": (64, 64, 8, 2)},
 }
 _SMALL_TILES = (16, 32, 4, 1)
 _KEY_ALIGNMENT = 128  # The mask covers whole tiles.

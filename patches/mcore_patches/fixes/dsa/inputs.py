@@ -11,7 +11,7 @@ from typing import Any
 
 from mcore_compat.probes import takes
 
-from ...engine import Gate, Patch
+from ...engine import Edits, Gate, Patch
 from ..source import ABSORBED, DSA, MLA, upstream
 from ..temporary import temporarily
 from .short import passes_up_projection

@@ -1,4 +1,4 @@
-"""Where no sequence is longer than top-k, DSA selects every key: it is plain causal attention."""
+"""Cheaper paths for short sequences. Up to top-k tokens, DSA is plain causal attention."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ from ..source import ABSORBED, DSA, upstream
 from ..temporary import temporarily
 from .core import has_old_core
 
+# Up to this many times top-k, computing every pair per head beats gathering the latent's rows.
+_EXPAND_UP_TO = 3
 
-def _selects_everything(core: Any, x: Any, params: Any) -> bool:
+
+def _is_short(core: Any, x: Any, params: Any, times_topk: int = 1) -> bool:
     from mcore_compat.rows import longest_sequence
 
     dsa, config = import_module(DSA), core.config
     length = len(x) * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
     return (
         type(core) is dsa.DSAttention
-        and longest_sequence(params, length) <= core.index_topk
+        and longest_sequence(params, length) <= times_topk * core.index_topk
         and getattr(config, "dsa_indexer_kpool", 1) == 1
         and config.context_parallel_size == 1
         and getattr(params, "cp_group", None) is None
@@ -42,7 +45,7 @@ def _core(
         and query.shape == key.shape
         and getattr(kw.get("attn_mask_type"), "name", None) == "causal"
         and not (self.training and self.config.dsa_indexer_loss_coeff)
-        and _selects_everything(self, kw["x"], params)
+        and _is_short(self, kw["x"], params)
     ):
         rows = Rows(query, params)
         return rows.output(rows.attend(query, key, value, scale=self.softmax_scale))
@@ -59,7 +62,7 @@ def _absorbed(
     if (
         len(args) > 1
         or self.recompute_up_proj
-        or not _selects_everything(core, hidden_states, kw.get("packed_seq_params"))
+        or not _is_short(core, hidden_states, kw.get("packed_seq_params"), _EXPAND_UP_TO)
     ):
         return stock(self, hidden_states, *args, **kw)
     projected = []

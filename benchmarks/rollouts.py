@@ -1,7 +1,8 @@
 """Times the rollout engine on several shapes against its memory floor. Needs a GPU.
 
 The floor reads, for each new token, all weights once and every sequence's cache once, at the
-bandwidth of a large copy. Weights are random, in bf16.
+bandwidth of a large copy. Of a DSA cache it reads the indexer's keys and top-k latents. Weights
+are random, in bf16.
 """
 
 import math
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 import workload
-from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig
+from transformers import DeepseekV3Config, DeepseekV32Config, LlamaConfig, PreTrainedConfig
 from triton.testing import do_bench
 
 import mcore_trainer
@@ -44,6 +45,16 @@ MLA_MOE = DeepseekV3Config(
     num_experts_per_tok=6,
     tie_word_embeddings=True,
 )
+DSA = DeepseekV32Config(
+    hidden_size=2048,
+    intermediate_size=11_264,
+    num_hidden_layers=8,
+    first_k_dense_replace=8,
+    num_attention_heads=32,
+    num_key_value_heads=32,
+    index_n_heads=32,
+    tie_word_embeddings=True,
+)
 # Name, config, prompts, prompt tokens, sampling.
 CASES = [
     ("Qwen3-0.6B", workload.QWEN3_06B, 32, 128, Sampling(256)),
@@ -52,6 +63,7 @@ CASES = [
     ("Qwen3-0.6B", workload.QWEN3_06B, 128, 100, Sampling(128)),
     ("Llama-3.2-1B", LLAMA_1B, 32, 500, Sampling(256)),
     ("MLA + 64 experts, 8 layers", MLA_MOE, 32, 1000, Sampling(256)),
+    ("DSA, 8 layers", DSA, 32, 4000, Sampling(256)),
 ]
 
 
@@ -74,9 +86,14 @@ def measure(
         start = time.perf_counter()
         engine.generate(tokens, workload.SAMPLES, sampling)
     seconds = time.perf_counter() - start
-    cache_row = 2 * sum(map(math.prod, Decoder(model).cache_rows))
+    context = length + new / 2
+    attended = min(context, getattr(config, "index_topk", context))
+    cache = sum(  # An indexer's rows have no head axis, and are all read.
+        2 * math.prod(row) * (context if len(row) == 1 else attended)
+        for row in Decoder(model, length + new).cache_rows
+    )
     weights = sum(weight.nbytes for weight in model.parameters())
-    return seconds, new * (weights + sequences * (length + new / 2) * cache_row)
+    return seconds, new * (weights + sequences * cache)
 
 
 def main() -> None:

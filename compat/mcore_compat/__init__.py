@@ -9,6 +9,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .fp8 import copy_to_quantized as copy_to_quantized
+    from .gdn.inputs import gdn_kernel_inputs as gdn_kernel_inputs
+    from .gdn.inputs import local_cp_parameter as local_cp_parameter
+    from .gdn.layout import gdn_attribute as gdn_attribute
+    from .gdn.layout import gdn_class as gdn_class
+    from .gdn.layout import gdn_variant as gdn_variant
     from .kernels.log_probs import token_log_probs as token_log_probs
     from .mla import adjust_key_value_for_inference as adjust_key_value_for_inference
     from .mla import mla_query_key_value as mla_query_key_value
@@ -19,6 +25,7 @@ if TYPE_CHECKING:
     from .parallel import group_kwargs as group_kwargs
     from .parallel import init_parallel as init_parallel
     from .parallel import process_groups as process_groups
+    from .rope import apply_rotary_pos_emb as apply_rotary_pos_emb
     from .schedule import forward_backward as forward_backward
     from .specs import block_spec as block_spec
     from .specs import transformer_config as transformer_config
@@ -30,11 +37,15 @@ if TYPE_CHECKING:
     from .weights import set_latent_norm_eps as set_latent_norm_eps
 
 _EXPORTS = {
+    "fp8": ["copy_to_quantized"],
+    "gdn.inputs": ["gdn_kernel_inputs", "local_cp_parameter"],
+    "gdn.layout": ["gdn_attribute", "gdn_class", "gdn_variant"],
     "kernels.log_probs": ["token_log_probs"],
     "mla": ["adjust_key_value_for_inference", "mla_query_key_value"],
     "optimizer": ["Optimizer", "data_parallel"],
     "packing": ["Pack", "hidden_states"],
     "parallel": ["group_kwargs", "init_parallel", "process_groups"],
+    "rope": ["apply_rotary_pos_emb"],
     "schedule": ["forward_backward"],
     "specs": ["block_spec", "transformer_config"],
     "versions": ["has_te", "installed", "mcore_in", "mcore_version"],

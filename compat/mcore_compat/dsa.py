@@ -11,7 +11,7 @@ from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.transformer.experimental_attention_variant import dsa
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from .local_backend import LocalBackend
+from .local_backend import backend_of
 from .probes import takes
 
 
@@ -34,11 +34,7 @@ class LeadingRopeIndexer(dsa.DSAIndexer):
 
 def sparse_attention_spec(mla: ModuleSpec, config: Any) -> ModuleSpec:
     """Turn the spec of an MLA layer into that of a DSA layer."""
-    backend = LocalBackend()
-    if config.transformer_impl == "transformer_engine":
-        from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
-
-        backend = TESpecProvider()
+    backend = backend_of(config)
     host, indexer = mla.module, LeadingRopeIndexer
     if takes(dsa.DSAttention.forward, "up_v_weight"):
         from megatron.core.transformer.experimental_attention_variant import absorbed_mla

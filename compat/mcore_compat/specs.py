@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
+from .fp8 import check_fp8
+from .gdn.layout import OLD_VARIANT, gdn_class, gdn_variant
 from .parallel import process_groups
 from .versions import has_te, mcore_version
 
@@ -50,6 +53,9 @@ def transformer_config(
         name if name in known else _OLD_NAMES.get(name, name): value
         for name, value in fields.items()
     }
+    if variant := gdn_variant(SimpleNamespace(**fields)):
+        fields["experimental_attention_variant"] = _spelling(variant)
+    split = fields.pop("linear_decoupled_in_proj", False)
     for name, (feature, release) in _FIRST_RELEASES.items():
         if name in fields.keys() - known:
             raise ValueError(
@@ -82,9 +88,20 @@ def transformer_config(
     config = kind(**{**defaults, **fields})
     if is_sparse(config):
         vars(config).update(backported)
+    if variant:
+        config.linear_decoupled_in_proj = split
+    if config.fp8:
+        check_fp8(config, use_te)
     # A field only in newer releases; `block_spec` reads it on all.
     config.transformer_impl = "transformer_engine" if use_te else "local"
     return config
+
+
+def _spelling(variant: str) -> str:
+    """The installed release's name for a GDN variant."""
+    gdn_class(variant)  # Raises where the release lacks it.
+    allowed = str(TransformerConfig.__annotations__["experimental_attention_variant"])
+    return variant if repr(variant) in allowed else OLD_VARIANT
 
 
 def is_sparse(config: TransformerConfig) -> bool:
@@ -108,9 +125,9 @@ class DirectQueryMLA(MLASelfAttention):
 
 
 def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    """This pipeline stage's layers (dense or MoE; GQA, MLA or DSA) for a `transformer_config`."""
+    """This pipeline stage's layers (dense or MoE; GQA, MLA, DSA or GDN) for a config of ours."""
     plain = copy.copy(config)
-    if is_sparse(config):
+    if is_sparse(config) or gdn_variant(config):
         plain.experimental_attention_variant = None
     spec = get_gpt_decoder_block_spec(
         plain,
@@ -118,6 +135,11 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
         normalization=config.normalization,
     )
     if config.transformer_impl == "local":
+        if config.layernorm_zero_centered_gamma:
+            from .local_backend import allow_centered_norms
+
+            for layer in spec.layer_specs:
+                allow_centered_norms(layer)
         # Older releases choose the final norm before they look at `normalization`.
         spec.layer_norm = spec.layer_specs[0].submodules.input_layernorm
     if config.multi_latent_attention and config.q_lora_rank is None:
@@ -129,4 +151,8 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
         attention = sparse_attention_spec(spec.layer_specs[0].submodules.self_attention, config)
         for layer in spec.layer_specs:
             layer.submodules.self_attention = attention
+    if gdn_variant(config):
+        from .gdn.spec import with_gdn_layers
+
+        spec.layer_specs = with_gdn_layers(spec.layer_specs, config)
     return spec

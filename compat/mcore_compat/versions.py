@@ -18,6 +18,7 @@ _DISTRIBUTIONS = (
     "triton",
     "transformer-engine",
     "flash-attn",
+    "fla-core",
     "transformers",
     "ray",
 )

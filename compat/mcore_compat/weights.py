@@ -8,7 +8,7 @@ import torch
 
 # Transformer Engine folds a norm into the projection after it, and numbers experts in one module.
 _LOCAL_NAMES = {
-    r"self_attention\.linear_qkv\.layer_norm_": "input_layernorm.",
+    r"self_attention\.(linear_qkv|in_proj)\.layer_norm_": "input_layernorm.",
     r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
     r"linear_(q|kv)_up_proj\.layer_norm_": r"\1_layernorm.",
     r"experts\.(linear_fc\d)\.weight(\d+)": r"experts.local_experts.\2.\1.weight",

@@ -23,12 +23,13 @@ def placement(tokens, half, slots):
 
 
 @pytest.mark.parametrize("width", [40, 1024, 2560])
-@pytest.mark.parametrize("adds", [False, True])
-def test_rms_norm(width, adds, dtype):
+@pytest.mark.parametrize(("adds", "centered"), [(False, False), (True, False), (True, True)])
+def test_rms_norm(width, adds, centered, dtype):
     x, weight = torch.randn(3, width, dtype=dtype), torch.randn(width, dtype=dtype)
     add = torch.randn_like(x) if adds else None
     x32, weight32, add32 = fp32(x, weight, add)
-    check(rms_norm.triton(x, weight, 0.1, add), rms_norm.reference(x32, weight32, 0.1, add32))
+    expected = rms_norm.reference(x32, weight32, 0.1, add32, centered)
+    check(rms_norm.triton(x, weight, 0.1, add, centered), expected)
     check(x, x32)
 
 
@@ -38,14 +39,22 @@ def test_swiglu(width, dtype):
     check(swiglu.triton(x), swiglu.reference(x.float()))
 
 
-@pytest.mark.parametrize(("queries", "width", "normed"), [(2, 128, True), (7, 24, False)])
-def test_write_gqa(queries, width, normed, dtype):
-    qkv = torch.randn(5, 3 * (queries + 2) * width, dtype=dtype)
+@pytest.mark.parametrize(
+    ("queries", "width", "pairs", "normed", "hybrid"),
+    [
+        (2, 128, 64, True, False),
+        (7, 24, 12, False, False),
+        (3, 256, 32, True, True),
+        (1, 24, 3, True, True),
+    ],
+)
+def test_write_gqa(queries, width, pairs, normed, hybrid, dtype):
+    qkv = torch.randn(5, 3 * (queries * (1 + hybrid) + 2) * width, dtype=dtype)
     norms = torch.randn(2, width, dtype=dtype) if normed else (None, None)
-    at, cache = placement(5, width // 2, 32), torch.randn(32, 3, 2 * width, dtype=dtype)
+    at, cache = placement(5, pairs, 32), torch.randn(32, 3, 2 * width, dtype=dtype)
     (cache32,) = fp32(cache)
-    expected = write_gqa.reference(*fp32(qkv, *norms), 0.1, at, cache32)
-    check(write_gqa.triton(qkv, *norms, 0.1, at, cache), expected)
+    expected = write_gqa.reference(*fp32(qkv, *norms), 0.1, at, cache32, hybrid, hybrid)
+    check(write_gqa.triton(qkv, *norms, 0.1, at, cache, hybrid, hybrid), expected)
     check(cache, cache32)
 
 
@@ -63,8 +72,14 @@ def test_write_mla(heads, rank, tail, dtype):
 @pytest.mark.parametrize("longest", [100, 700], ids=["whole", "split"])
 @pytest.mark.parametrize(
     ("heads", "groups", "key", "value", "row"),
-    [(4, 2, 128, 128, 256), (7, 1, 24, 24, 48), (20, 1, 576, 512, 576), (4, 1, 48, 40, 48)],
-    ids=["gqa", "gqa-odd", "mla", "mla-odd"],
+    [
+        (4, 2, 128, 128, 256),
+        (7, 1, 24, 24, 48),
+        (8, 2, 256, 256, 512),
+        (20, 1, 576, 512, 576),
+        (4, 1, 48, 40, 48),
+    ],
+    ids=["gqa", "gqa-odd", "gqa-wide", "mla", "mla-odd"],
 )
 def test_paged_attention(heads, groups, key, value, row, longest, dtype):
     lengths, per_row = torch.tensor([longest, 0, 1, 65]), longest // PAGE + 1

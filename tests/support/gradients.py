@@ -17,8 +17,8 @@ def gradients(model):
         for name, x in weights.items()
         if x.requires_grad
     }
-    parts = transformers_parts(grads, model.config)
-    return {name: view.reshape(shape).float().cpu() for name, (view, shape) in parts.items()}
+    parts = transformers_parts(grads, model.config, model.source.config.model_type)
+    return {name: part.read().float().cpu() for name, part in parts.items()}
 
 
 def oracle_gradients(model, folder):

@@ -1,9 +1,20 @@
 """Tiny transformers models of each family, with weights under which every mistake shows."""
 
+import copy
+import inspect
+
 import pytest
 import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
+from transformers.models.qwen3_next import modeling_qwen3_next
+
+from mcore_compat import gdn_attribute
+from mcore_trainer.models.gdn2 import GDN2Config
+
+from .recurrence import GDN2ForCausalLM
 
 VOCABULARY = 97
 _BASE = {
@@ -69,36 +80,82 @@ SPARSE = {
         | {"num_hidden_layers": 4, "first_k_dense_replace": 4, "index_topk_pattern": "FSFS"},
     ),
 }
-_ALL = TINY | SPARSE
+_GDN = {
+    **{"num_hidden_layers": 3, "head_dim": 32, "linear_num_key_heads": 2},
+    **{"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24},
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_EXPERTS = {
+    **{"num_experts": 6, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 32, "shared_expert_intermediate_size": 48},
+}
+HYBRID = {
+    "qwen3_next": (
+        "qwen3_next",
+        _GDN | _EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
+    "qwen3_5": ("qwen3_5_text", _GDN | {"tie_word_embeddings": True, "rope_parameters": YARN}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _GDN | _EXPERTS),
+    "gdn2": ("gdn2", _GDN),
+}
+_ALL = TINY | SPARSE | HYBRID
 # From here on, TINY has the models that the installed release can build.
 _FIELD_NEEDED = dict.fromkeys(SPARSE, "dsa_indexer_topk") | {"dsa_shared": "dsa_indexer_topk_freq"}
 TINY |= {x: SPARSE[x] for x, field in _FIELD_NEEDED.items() if hasattr(TransformerConfig, field)}
+_CLASS_NEEDED = dict.fromkeys(HYBRID, "GatedDeltaNet") | {"gdn2": "GatedDeltaNet2"}
+TINY |= {x: HYBRID[x] for x, kind in _CLASS_NEEDED.items() if gdn_attribute(kind)}
 needs_dsa = pytest.mark.skipif("dsa" not in TINY, reason="this release has no DSA")
+needs_gdn = pytest.mark.skipif("qwen3_5" not in TINY, reason="this release has no GDN")
+needs_gdn2 = pytest.mark.skipif("gdn2" not in TINY, reason="this release has no GDN2")
+
+
+def available(*names):
+    """Parameters that skip where the installed release cannot build the model."""
+    lacking = pytest.mark.skip(reason="this release cannot build the model")
+    return [name if name in TINY else pytest.param(name, marks=lacking) for name in names]
+
+
+def tiny_config(name, **changes):
+    model_type, fields = _ALL[name]
+    fields = copy.deepcopy(_BASE | fields | changes)
+    return GDN2Config(**fields) if name == "gdn2" else AutoConfig.for_model(model_type, **fields)
+
+
+def randomize(model, spread=0.15):
+    generator = torch.Generator().manual_seed(1)
+    hybrid = hasattr(model.config.get_text_config(), "linear_num_key_heads")
+    for key, tensor in model.state_dict().items():
+        if "norm" in key:
+            low = -0.5 if hybrid and "linear_attn" not in key else 0.5
+            tensor.uniform_(low, low + 1, generator=generator)
+        elif key.endswith("A_log"):  # From heads that remember a whole sequence to forgetful ones.
+            tensor.copy_(torch.linspace(-4, 1, len(tensor)))
+        elif hybrid:  # Their norms amplify rounding, in transformers too, unless inputs are large.
+            large = "conv1d" in key or "embed_tokens" in key
+            tensor.normal_(0, 0.5 if large else spread / 3, generator=generator)
+        else:
+            tensor.normal_(0, spread, generator=generator)
+    return model
 
 
 def save_tiny(name, folder, spread=0.15, **changes):
-    model_type, fields = _ALL[name]
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **_BASE | fields | changes)
-    )
-    generator = torch.Generator().manual_seed(1)
-    for key, tensor in model.state_dict().items():
-        if "norm" in key:
-            tensor.uniform_(0.5, 1.5, generator=generator)
-        else:
-            tensor.normal_(0, spread, generator=generator)
-    model.save_pretrained(folder)
+    build = GDN2ForCausalLM if name == "gdn2" else AutoModelForCausalLM.from_config
+    randomize(build(tiny_config(name, **changes)), spread).save_pretrained(folder)
     return folder
 
 
 def oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(
+    for module in (modeling_qwen3_next, modeling_qwen3_5, modeling_qwen3_5_moe):
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            setattr(module, name, inspect.unwrap(getattr(module, name)))  # Never fla's kernels.
+    is_gdn2 = '"gdn2"' in (folder / "config.json").read_text()
+    return (GDN2ForCausalLM if is_gdn2 else AutoModelForCausalLM).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
 
 def oracle_log_probs(model, sequence, temperature=1.0):
-    logits = model(sequence[None]).logits[0, :-1]
+    logits = model(sequence[None], use_cache=False).logits[0, :-1]
     return (logits / temperature).log_softmax(-1).gather(1, sequence[1:, None]).squeeze(1)
 
 

@@ -5,12 +5,12 @@ from importlib import import_module
 import torch
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from safetensors.torch import load_file
-from transformers import AutoConfig
 
 import mcore_compat
 from mcore_compat.specs import is_sparse
 from mcore_trainer.models.families import config_fields
 from mcore_trainer.models.names import transformers_parts
+from mcore_trainer.models.source import Source
 
 from .layouts import DEVICE, ON_GPU, packed_params
 from .models import YARN, save_tiny
@@ -24,7 +24,8 @@ def save_for_stock(name, folder, yarn=False, **changes):
 
 def stock_config(hf, dtype=torch.float32, use_te=False, **changes):
     fields, rope = config_fields(hf), hf.rope_parameters
-    fields |= {"rope_type": "rope", "rotary_base": rope["rope_theta"]}
+    if "kv_lora_rank" in fields:
+        fields |= {"rope_type": "rope", "rotary_base": rope["rope_theta"]}
     if rope["rope_type"] == "yarn":
         original = rope["original_max_position_embeddings"]
         fields |= {"rope_type": "yarn", "original_max_position_embeddings": original}
@@ -35,7 +36,7 @@ def stock_config(hf, dtype=torch.float32, use_te=False, **changes):
 
 def stock_spec(config):
     te = config.transformer_impl != "local"
-    if not is_sparse(config):
+    if not is_sparse(config) and not mcore_compat.gdn_variant(config):
         options = {"multi_latent_attention": True, "qk_layernorm": config.qk_layernorm}
         if te:
             return gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
@@ -53,13 +54,20 @@ def attention_specs(spec):
 
 
 def stock_model(folder, spec=stock_spec, **options):
-    hf = AutoConfig.from_pretrained(folder)
+    source = Source.find(folder)
+    hf = source.config
     config = stock_config(hf, **options)
-    model = GPTModel(config, spec(config), hf.vocab_size, 128, position_embedding_type="rope")
+    rope = {
+        "position_embedding_type": "rope",
+        "rotary_percent": hf.rope_parameters.get("partial_rotary_factor", 1.0),
+    }
+    model = GPTModel(config, spec(config), hf.vocab_size, 128, **rope)
     model.to(DEVICE, config.params_dtype)
     stored = load_file(folder / "model.safetensors")
-    for name, (view, _) in transformers_parts(mcore_compat.named_weights(model), config).items():
-        view.copy_(stored[name].view(view.shape))
+    model.source = source
+    weights = mcore_compat.named_weights(model)
+    for name, part in transformers_parts(weights, config, hf.model_type).items():
+        part.write(stored[name] - int(name.endswith("linear_attn.norm.weight")))  # Zero-centred.
     return model
 
 

@@ -63,13 +63,16 @@ def test_broken_and_absent_files_are_named(altered, tmp_path):
         load_model(tmp_path / "absent")
 
 
-def test_what_transformers_ignores_is_passed_over(altered, checkpoint, caplog):
+def test_what_transformers_ignores_is_passed_over(altered, checkpoint, tmp_path):
     embedding = load_file(checkpoint("qwen2") / "model.safetensors")["model.embed_tokens.weight"]
     names = ["0.self_attn.rotary_emb.inv_freq", "2.eh_proj.weight", "2.enorm.weight"]
     extras = {f"model.layers.{name}": torch.ones(2) for name in names}
     model = load_model(altered("qwen2", extras | {HEAD: embedding}))
     assert model.output_weight.cpu().equal(embedding)
-    assert "model.layers.2." in caplog.text
+    save_model(model, tmp_path / "out")
+    assert extras.keys() - load_file(tmp_path / "out/model.safetensors").keys() == {
+        next(iter(extras))
+    }
 
 
 def test_zero_shared_experts(tmp_path):

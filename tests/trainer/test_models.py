@@ -10,14 +10,14 @@ from mcore_trainer.errors import InputError
 from mcore_trainer.models import saving
 from support.gradients import gradients, oracle_gradients
 from support.kernels import relative_error
-from support.models import TINY, oracle, oracle_log_probs, random_sequences
+from support.models import HYBRID, TINY, available, oracle, oracle_log_probs, random_sequences
 
 pytestmark = pytest.mark.mcore
 each_model = pytest.mark.parametrize("name", TINY)
 
 
-def both_passes(folder, scratch, **options):
-    sequences = random_sequences(7, 32, 2, 19, 7)
+def both_passes(folder, scratch, lengths=(7, 32, 2, 19, 7), **options):
+    sequences = random_sequences(*lengths)
     weights = torch.randn(sum(len(sequence) - 1 for sequence in sequences))
     model, reference = load_model(folder, **options), oracle(folder)
     actual = torch.cat(log_probs(model, sequences)).cpu()
@@ -34,12 +34,13 @@ def both_passes(folder, scratch, **options):
 
 @each_model
 def test_log_probs_and_gradients_equal_transformers(name, checkpoint, tmp_path):
-    actual, expected, grads, expected_grads = both_passes(checkpoint(name), tmp_path)
+    lengths = {"lengths": (5, 64, 67)} if name in HYBRID else {}  # Around a chunk's 64 tokens.
+    actual, expected, grads, expected_grads = both_passes(checkpoint(name), tmp_path, **lengths)
     assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     assert_close(grads, expected_grads, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
+@pytest.mark.parametrize("name", available("qwen3", "mla_moe", "qwen3_5_moe"))
 @pytest.mark.parametrize(
     "recompute",
     [
@@ -53,7 +54,9 @@ def test_recompute_keeps_the_gradients(name, recompute, checkpoint, tmp_path):
     assert_close(grads, expected_grads, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mla", "mla_direct_query"])
+@pytest.mark.parametrize(
+    "name", available("llama", "qwen2", "qwen3", "mla", "mla_direct_query", "qwen3_5", "gdn2")
+)
 @pytest.mark.parametrize("use_te", [False, pytest.param(True, marks=pytest.mark.te)])
 def test_bf16_is_as_close_to_fp32_as_transformers_own_bf16(name, use_te, checkpoint, tmp_path):
     folder = checkpoint(name)

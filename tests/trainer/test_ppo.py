@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from mcore_trainer.algorithms.losses import token_weights
 from mcore_trainer.batch import Batch
 from support.jobs import local_job
-from support.models import needs_dsa, random_sequences
+from support.models import available, random_sequences
 
 pytestmark = pytest.mark.mcore
 ACTOR = "actor_rollout_ref.actor"
@@ -50,7 +50,7 @@ def weights_of(worker, role):
         "qwen3",
         "mla_direct_query",
         "mla_moe",
-        pytest.param("dsa_glm", marks=needs_dsa),
+        *available("dsa_glm", "qwen3_next", "gdn2"),
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -10,7 +10,7 @@ from mcore_trainer.errors import InputError
 from mcore_trainer.rollout import indexer
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
-from support.models import TINY, needs_dsa, oracle, random_sequences, save_tiny
+from support.models import TINY, available, needs_dsa, oracle, random_sequences, save_tiny
 
 pytestmark = pytest.mark.mcore
 STOPS = frozenset({1, 2, 3})
@@ -52,11 +52,13 @@ def test_greedy_equals_transformers(name, checkpoint):
     for prompt, completion in zip(prompts, completions, strict=True):
         ids = torch.tensor([prompt])
         mask = torch.ones_like(ids)
-        expected = reference.generate(ids, attention_mask=mask, max_new_tokens=20, do_sample=False)
+        expected = reference.generate(
+            ids, attention_mask=mask, max_new_tokens=20, do_sample=False, use_cache=name != "gdn2"
+        )
         assert prompt + completion.tokens == expected[0].tolist()
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
+@pytest.mark.parametrize("name", available("qwen3", "mla_moe", "qwen3_next"))
 def test_rollouts_follow_the_weights_with_no_sync(name, checkpoint):
     model = load_model(checkpoint(name))
     engine, prompts = Engine(model, max_length=32), prompts_of(5, 20)
@@ -70,10 +72,11 @@ def test_rollouts_follow_the_weights_with_no_sync(name, checkpoint):
     )
 
 
-def test_a_small_cache_changes_nothing(checkpoint, monkeypatch):
-    model, prompts = load_model(checkpoint("qwen3")), prompts_of(30, 7, 18, 25, 2)
+@pytest.mark.parametrize("name", available("qwen3", "qwen3_5"))
+def test_a_small_cache_changes_nothing(name, checkpoint, monkeypatch):
+    model, prompts = load_model(checkpoint(name)), prompts_of(30, 7, 18, 25, 2)
     roomy = Engine(model, max_length=80).generate(prompts, 3, Sampling(50, 0.0))
-    monkeypatch.setattr(Engine, "_count_pages", lambda *args: 9)
+    monkeypatch.setattr(Engine, "_share_out", lambda *args: (4, 9))
     tight = Engine(model, max_length=80).generate(prompts, 3, Sampling(50, 0.0))
     assert [x.tokens for x in tight] == [x.tokens for x in roomy]
 
@@ -93,7 +96,7 @@ def test_each_prompt_is_prefilled_once(checkpoint, monkeypatch):
     monkeypatch.setattr(engine.runner, "prefill", lambda x: (seen.extend(x), prefill(x)))
     prompts = prompts_of(20, 9, 17)
     engine.generate(prompts, 6, Sampling(10))
-    assert [tokens for tokens, _ in seen] == [prompt[:-1] for prompt in prompts]
+    assert [tokens for tokens, *_ in seen] == [prompt[:-1] for prompt in prompts]
 
 
 def test_samples_follow_the_models_distribution(checkpoint):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from mcore_trainer.rollout.scheduler import Sample, Scheduler
+from mcore_trainer.rollout.scheduler import Sample, Scheduler, state_slots
 from mcore_trainer.spans import even_runs, runs_within
 
 
@@ -17,22 +17,30 @@ def test_every_sequence_reads_back_its_own_tokens(seed):
     pages = (15 + limit) // size + 3 + rng.choice([0, 3, 500])
     scheduler = Scheduler(groups, pages, size, rows, steps=rng.randint(1, 6))
     cache, finished = [[None] * size for _ in range(pages)], []
+    states = [[None] for _ in range(state_slots(rows))]
     while not scheduler.done:
         round_ = scheduler.plan()
         assert 0 < len(round_.rows) <= rows
-        for tokens, held in round_.prefills:
+        for tokens, held, slot in round_.prefills:
+            states[slot] = tokens.copy()
             for position, token in enumerate(tokens):
                 cache[held[position // size]][position % size] = token
         for target, page in [(target, cache[source].copy()) for source, target in round_.copies]:
             cache[target] = page
+        for target, state in [(to, states[source].copy()) for source, to in round_.state_copies]:
+            states[target] = state
         active = list(round_.rows)
         for _ in range(round_.steps):
             for sample in active:
-                assert 0 not in sample.pages
+                assert 0 not in (*sample.pages, sample.state)
+                states[sample.state] = [
+                    *(states[sample.state] if sample.cached else ()),
+                    sample.last_token,
+                ]
                 cache[sample.pages[sample.cached // size]][sample.cached % size] = sample.last_token
             for sample in active:
                 read = [token for page in sample.pages for token in cache[page]]
-                assert read[: sample.cached + 1] == sample.tokens
+                assert read[: sample.cached + 1] == states[sample.state] == sample.tokens
                 sample.completion.tokens.append(rng.random())
             active = [x for x in active if x.remaining and x.last_token > 0.1]
         for sample in [x for x in round_.rows if x not in active]:

@@ -20,16 +20,28 @@ __all__ = ["initialize", "load_model", "log_probs", "save_model"]
 
 
 def load_model(
-    hub_name_or_folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32, **fields: Any
+    hub_name_or_folder: str | os.PathLike[str],
+    dtype: torch.dtype = torch.float32,
+    *,
+    lora_rank: int = 0,
+    lora_alpha: float = 16,
+    target_modules: str | Sequence[str] = "all-linear",
+    exclude_modules: str | Sequence[str] | None = None,
+    **fields: Any,
 ) -> Model:
     """A transformers checkpoint as an mcore `GPTModel`. `fields` go into its transformer config."""
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise InputError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}.")
+    if not isinstance(lora_rank, int) or lora_rank < 0:
+        raise InputError(f"lora_rank must be a whole number, 0 for no LoRA, not {lora_rank!r}.")
     source = Source.find(hub_name_or_folder)
     device = current_device()
     from .models.loading import load
 
-    return load(source, dtype, device, fields)
+    model = load(source, dtype, device, fields)
+    if lora_rank:
+        model.adapt(lora_rank, lora_alpha, target_modules, exclude_modules)
+    return model
 
 
 def log_probs(
@@ -51,8 +63,11 @@ def log_probs(
     return list(result.split((lengths - 1).tolist()))
 
 
-def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
-    """Write a folder that transformers loads, tokenizer included. All ranks must call it."""
+def save_model(model: Model, folder: str | os.PathLike[str], *, quantize: bool = True) -> None:
+    """Write a folder that transformers loads, tokenizer included. All ranks must call it.
+
+    A model from an FP8 checkpoint is written in that form again, unless `quantize` is false.
+    """
     from .models.saving import save
 
-    save(model, Path(folder).expanduser())
+    save(model, Path(folder).expanduser(), quantize=quantize)

@@ -30,7 +30,8 @@ def _train(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from .run_folder import RunFolder
 
-    checkpoint = RunFolder(args.run_dir).export(args.out_dir.expanduser().absolute())
+    target = args.out_dir.expanduser().absolute()
+    checkpoint = RunFolder(args.run_dir).export(target, quantize=not args.full_precision)
     logger.info("Exported %s to %s", checkpoint, args.out_dir)
 
 
@@ -45,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a run's actor in transformers' format")
     export.add_argument("run_dir", type=Path, help="a run's folder, or one global_step_N in it")
     export.add_argument("out_dir", type=Path, help="a new or empty folder")
+    export.add_argument(
+        "--full-precision", action="store_true", help="do not round an FP8 model back to FP8"
+    )
     export.set_defaults(run=_export)
     return parser
 

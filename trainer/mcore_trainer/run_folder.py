@@ -82,7 +82,7 @@ class RunFolder:
         pointer.write_text(str(step))
         pointer.replace(self.path / _LATEST)
 
-    def export(self, target: Path) -> Path:
+    def export(self, target: Path, *, quantize: bool = True) -> Path:
         """Copy the actor of the newest checkpoint, or of this one, and return that checkpoint."""
         folder = self.path
         if (folder / _LATEST).is_file():
@@ -95,5 +95,10 @@ class RunFolder:
             raise InputError(f"{target} is in use; export into a new or empty folder.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".exporting-") as staging:
-            shutil.copytree(folder / _ACTOR, Path(staging, "model")).replace(target)
+            model = shutil.copytree(folder / _ACTOR, Path(staging, "model"))
+            if quantize:
+                from .models.fp8 import quantize_folder
+
+                quantize_folder(model)
+            model.replace(target)
         return folder

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .pointwise import rms_norm
 from .twin import Twin
 
 
@@ -38,14 +39,25 @@ def _write_gqa(
     eps: float,
     at: Placement,
     cache: torch.Tensor,
+    centered: bool = False,
+    gated: bool = False,
 ) -> torch.Tensor:
-    """Cache the keys and values in mcore's fused `qkv`; return `[tokens, heads, width]` queries."""
-    groups, width = cache.shape[1], cache.shape[2] // 2
+    """Cache the keys and values in mcore's fused `qkv`; return `[tokens, heads, width]` queries.
+
+    RoPE may cover only the start of a head. With `gated`, each group has gates after its queries.
+    """
+    groups, width, half = cache.shape[1], cache.shape[2] // 2, at.cos.shape[1]
     heads = qkv.view(len(qkv), groups, -1, width)
-    query, key, value = heads[:, :, :-2].flatten(1, 2), heads[:, :, -2], heads[:, :, -1]
-    if q_norm is not None:
-        query, key = F.rms_norm(query, [width], q_norm, eps), F.rms_norm(key, [width], k_norm, eps)
-    query, key = (rotate(x[..., : width // 2], x[..., width // 2 :], at) for x in (query, key))
+    query, key, value = heads[:, :, :-2], heads[:, :, -2], heads[:, :, -1]
+    query = query.chunk(1 + gated, dim=2)[0].flatten(1, 2)
+
+    def place(x: torch.Tensor, norm: torch.Tensor | None) -> torch.Tensor:
+        if norm is not None:
+            x = rms_norm.reference(x, norm, eps, centered=centered)
+        first, second, rest = x.tensor_split([half, 2 * half], dim=-1)
+        return torch.cat([rotate(first, second, at), rest], dim=-1)
+
+    query, key = place(query, q_norm), place(key, k_norm)
     cache[at.slots] = torch.cat([key, value], dim=-1)
     return query
 
@@ -71,7 +83,10 @@ def _write_gqa_kernel(
     eps: tl.tensor,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
+    GATES: tl.constexpr,
+    OFFSET: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
@@ -82,27 +97,32 @@ def _write_gqa_kernel(
     in_half = column < HALF
     inside = (head < QUERIES + 2) & in_half
     is_query = head < QUERIES
-    source = qkv_ptr + ((token * GROUPS + group) * (QUERIES + 2) + head) * 2 * HALF + column
-    raw_first = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    raw_second = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+    left, right = column, column + HALF
+    if PAIRS < HALF:  # The channels that RoPE leaves alone form pairs too, with an angle of 0.
+        left = tl.where(column < PAIRS, column, column + PAIRS)
+        right = tl.where(column < PAIRS, column + PAIRS, right)
+    number = (token * GROUPS + group) * (QUERIES + GATES + 2) + head + tl.where(is_query, 0, GATES)
+    source = qkv_ptr + number * 2 * HALF
+    raw_first = tl.load(source + left, mask=inside, other=0.0).to(tl.float32)
+    raw_second = tl.load(source + right, mask=inside, other=0.0).to(tl.float32)
     first, second = raw_first, raw_second
     if q_norm_ptr is not None:
         square = tl.sum(first * first + second * second, axis=1, keep_dims=True)
         scale = tl.rsqrt(square / (2 * HALF) + eps)
-        first *= scale * _load_norm(q_norm_ptr, k_norm_ptr, column, in_half, is_query)
-        second *= scale * _load_norm(q_norm_ptr, k_norm_ptr, HALF + column, in_half, is_query)
-    cos = tl.load(cos_ptr + token * HALF + column, mask=in_half, other=0.0)
-    sin = tl.load(sin_ptr + token * HALF + column, mask=in_half, other=0.0)
+        first *= scale * (_load_norm(q_norm_ptr, k_norm_ptr, left, in_half, is_query) + OFFSET)
+        second *= scale * (_load_norm(q_norm_ptr, k_norm_ptr, right, in_half, is_query) + OFFSET)
+    cos = tl.load(cos_ptr + token * PAIRS + column, mask=column < PAIRS, other=1.0)
+    sin = tl.load(sin_ptr + token * PAIRS + column, mask=column < PAIRS, other=0.0)
     low = tl.where(head > QUERIES, raw_first, first * cos - second * sin)
     high = tl.where(head > QUERIES, raw_second, second * cos + first * sin)
 
-    out = out_ptr + ((token * GROUPS + group) * QUERIES + head) * 2 * HALF + column
-    tl.store(out, low, mask=inside & is_query)
-    tl.store(out + HALF, high, mask=inside & is_query)
+    out = out_ptr + ((token * GROUPS + group) * QUERIES + head) * 2 * HALF
+    tl.store(out + left, low, mask=inside & is_query)
+    tl.store(out + right, high, mask=inside & is_query)
     slot = tl.load(slots_ptr + token).to(tl.int64)
-    row = cache_ptr + ((slot * GROUPS + group) * 2 + head - QUERIES) * 2 * HALF + column
-    tl.store(row, low, mask=inside & ~is_query)
-    tl.store(row + HALF, high, mask=inside & ~is_query)
+    row = cache_ptr + ((slot * GROUPS + group) * 2 + head - QUERIES) * 2 * HALF
+    tl.store(row + left, low, mask=inside & ~is_query)
+    tl.store(row + right, high, mask=inside & ~is_query)
 
 
 def _write_gqa_triton(
@@ -112,13 +132,16 @@ def _write_gqa_triton(
     eps: float,
     at: Placement,
     cache: torch.Tensor,
+    centered: bool = False,
+    gated: bool = False,
 ) -> torch.Tensor:
     groups, width = cache.shape[1], cache.shape[2] // 2
-    queries = qkv.shape[1] // (groups * width) - 2
+    queries = (qkv.shape[1] // (groups * width) - 2) // (1 + gated)
+    sizes = groups, queries, queries * gated, float(centered), width // 2, at.cos.shape[1]
     out = qkv.new_empty(len(qkv), groups * queries, width)
     blocks = triton.next_power_of_2(queries + 2), triton.next_power_of_2(width // 2)
     _write_gqa_kernel[len(qkv), groups](
-        qkv, q_norm, k_norm, *at, cache, out, eps, groups, queries, width // 2, *blocks, num_warps=1
+        qkv, q_norm, k_norm, *at, cache, out, eps, *sizes, *blocks, num_warps=1
     )
     return out
 

@@ -11,12 +11,19 @@ from .twin import Twin
 
 
 def _rms_norm(
-    x: torch.Tensor, weight: torch.Tensor, eps: float, add: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    add: torch.Tensor | None = None,
+    centered: bool = False,
 ) -> torch.Tensor:
-    """RMSNorm of the rows of contiguous `x`, after `x += add` where that is given."""
+    """RMSNorm of the rows of contiguous `x`, after `x += add` where that is given.
+
+    A `centered` weight holds its distance from 1.
+    """
     if add is not None:
         x += add
-    return F.rms_norm(x, weight.shape, weight, eps)
+    return F.rms_norm(x.float(), weight.shape, weight.float() + centered, eps).to(x.dtype)
 
 
 @triton.jit
@@ -26,6 +33,7 @@ def _rms_norm_kernel(
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -33,7 +41,7 @@ def _rms_norm_kernel(
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + columns, mask=inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + columns, mask=inside, other=0.0).to(tl.float32) + OFFSET
     if add_ptr is not None:
         total = x + tl.load(add_ptr + at, mask=inside, other=0.0).to(tl.float32)
         rounded = total.to(x_ptr.dtype.element_ty)
@@ -43,13 +51,17 @@ def _rms_norm_kernel(
 
 
 def _rms_norm_triton(
-    x: torch.Tensor, weight: torch.Tensor, eps: float, add: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    add: torch.Tensor | None = None,
+    centered: bool = False,
 ) -> torch.Tensor:
     rows, width = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(width)
     _rms_norm_kernel[(rows,)](
-        x, add, weight, out, eps, width, block, num_warps=8 if block > 2048 else 4
+        x, add, weight, out, eps, float(centered), width, block, num_warps=8 if block > 2048 else 4
     )
     return out
 

@@ -23,7 +23,7 @@ def _not_split(size: int) -> int:
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Place = Annotated[str, Field(min_length=1)]
-Files = Annotated[list[Place], BeforeValidator(_listed)]
+Names = Annotated[list[Place], BeforeValidator(_listed)]
 One = Annotated[int, AfterValidator(_not_split)]
 KLKind = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
 Aggregation = Literal[
@@ -40,8 +40,8 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    train_files: Annotated[Files, Field(min_length=1)]
-    val_files: Files | None = None
+    train_files: Annotated[Names, Field(min_length=1)]
+    val_files: Names | None = None
     prompt_key: str = "prompt"
     reward_fn_key: str = "data_source"
     train_batch_size: Count = 1024
@@ -93,8 +93,11 @@ class CriticOptim(Optim):
 
 
 class TransformerOverrides(Section):
-    """Only fields that leave the model's function as it is, because the sampler must match it."""
+    """Only fields that change no more than rounding, because the sampler must match the model."""
 
+    fp8: Literal["e4m3", "hybrid"] | None = None
+    fp8_recipe: Literal["blockwise"] | None = None
+    linear_decoupled_in_proj: bool | None = None
     recompute_granularity: Literal["full", "selective"] | None = None
     recompute_method: Literal["uniform", "block"] | None = None
     recompute_num_layers: Count | None = None
@@ -146,7 +149,14 @@ class Actor(Update):
     megatron: Megatron = Megatron()
 
 
-class CriticModel(Section):
+class Adapted(Section):
+    lora_rank: Annotated[int, Field(ge=0)] = 0
+    lora_alpha: Positive = 16
+    target_modules: Annotated[Names, Field(min_length=1)] = ["all-linear"]
+    exclude_modules: Names | None = None
+
+
+class CriticModel(Adapted):
     path: Place | None = None
 
 
@@ -178,7 +188,7 @@ class Rollout(Section):
     val_kwargs: Validation = Validation()
 
 
-class ActorModel(Section):
+class ActorModel(Adapted):
     path: Place
 
 

@@ -17,17 +17,17 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "rope_interleave": (True,),
-    "quantization_config": (None,),
 }
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _SPARSE = ("deepseek_v32", "glm_moe_dsa")
+_QWEN_HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 def _common(hf: Any) -> Fields:
     return {
         "num_layers": hf.num_hidden_layers,
         "hidden_size": hf.hidden_size,
-        "ffn_hidden_size": hf.intermediate_size,
+        "ffn_hidden_size": getattr(hf, "intermediate_size", None),
         "num_attention_heads": hf.num_attention_heads,
         "normalization": "RMSNorm",
         "layernorm_epsilon": hf.rms_norm_eps,
@@ -43,6 +43,20 @@ def _common(hf: Any) -> Fields:
 def _llama(hf: Any) -> Fields:
     width = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
     return {"num_query_groups": hf.num_key_value_heads, "kv_channels": width}
+
+
+def _experts(hf: Any, is_moe: list[int], count: int, shared_width: int) -> Fields:
+    return {
+        "moe_layer_freq": is_moe,
+        "num_moe_experts": count,
+        "moe_ffn_hidden_size": hf.moe_intermediate_size,
+        "moe_shared_expert_intermediate_size": shared_width or None,
+        "moe_router_topk": hf.num_experts_per_tok,
+        "moe_router_dtype": "fp32",
+        # Balancing the experts would move the policy outside its gradient.
+        "moe_router_bias_update_rate": 0.0,
+        "moe_router_load_balancing_type": "none",
+    }
 
 
 def _deepseek_v3(hf: Any) -> Fields:
@@ -69,21 +83,9 @@ def _deepseek_v3(hf: Any) -> Fields:
         is_moe = [int(kind == "sparse") for kind in hf.mlp_layer_types]
     if not any(is_moe):
         return fields
-    return fields | {
-        "moe_layer_freq": is_moe,
-        "num_moe_experts": hf.n_routed_experts,
-        "moe_ffn_hidden_size": hf.moe_intermediate_size,
-        "moe_shared_expert_intermediate_size": (
-            hf.moe_intermediate_size * hf.n_shared_experts or None
-        ),
-        "moe_router_topk": hf.num_experts_per_tok,
-        "moe_router_score_function": "sigmoid",
-        "moe_router_dtype": "fp32",
-        "moe_router_enable_expert_bias": True,
-        # Balancing the experts would move the policy outside its gradient.
-        "moe_router_bias_update_rate": 0.0,
-        "moe_router_load_balancing_type": "none",
-    }
+    shared = hf.moe_intermediate_size * hf.n_shared_experts
+    biased = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    return fields | _experts(hf, is_moe, hf.n_routed_experts, shared) | biased
 
 
 def _sparse(hf: Any, *, interleaved: bool) -> Fields:
@@ -116,6 +118,24 @@ def _shared_indices(hf: Any) -> Fields:
     return {"dsa_indexer_topk_freq": step, "dsa_indexer_skip_topk_offset": lead}
 
 
+def _hybrid(hf: Any, variant: str = "gdn") -> Fields:
+    sizes = "conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads"
+    fields = _llama(hf) | {f"linear_{size}": getattr(hf, f"linear_{size}") for size in sizes}
+    fields |= {
+        "experimental_attention_variant": variant,
+        "linear_attention_freq": [int(kind == "linear_attention") for kind in hf.layer_types],
+        "qk_layernorm": True,
+        "attention_output_gate": True,
+        "layernorm_zero_centered_gamma": True,
+    }
+    dense, step = getattr(hf, "mlp_only_layers", ()), getattr(hf, "decoder_sparse_step", 1)
+    is_moe = [int(i not in dense and (i + 1) % step == 0) for i in range(hf.num_hidden_layers)]
+    if not getattr(hf, "num_experts", 0) or not any(is_moe):
+        return fields
+    shared = hf.shared_expert_intermediate_size
+    return fields | _experts(hf, is_moe, hf.num_experts, shared) | {"moe_shared_expert_gate": True}
+
+
 FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "llama": _llama,
     "qwen2": lambda hf: _llama(hf) | {"add_qkv_bias": True},
@@ -123,6 +143,8 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "deepseek_v3": _deepseek_v3,
     "deepseek_v32": lambda hf: _sparse(hf, interleaved=False),
     "glm_moe_dsa": lambda hf: _sparse(hf, interleaved=True) | _shared_indices(hf),
+    **dict.fromkeys(_QWEN_HYBRIDS, _hybrid),
+    "gdn2": lambda hf: _hybrid(hf, "gdn2"),
 }
 
 
@@ -131,11 +153,11 @@ def config_fields(hf: Any) -> Fields:
     rope, kinds = hf.rope_parameters, getattr(hf, "layer_types", None) or ()
     settings = [(name, getattr(hf, name, fine[0]), fine) for name, fine in _REQUIRED.items()]
     kind = "deepseek_sparse_attention" if hf.model_type in _SPARSE else "full_attention"
-    settings += [("layer_types", x, (kind,)) for x in kinds]
-    settings += [
-        ("rope_type", rope["rope_type"], _ROPE_TYPES),
-        ("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,)),
-    ]
+    hybrid = hf.model_type in (*_QWEN_HYBRIDS, "gdn2")
+    settings += [("layer_types", x, (kind, "linear_attention")[: 1 + hybrid]) for x in kinds]
+    settings.append(("rope_type", rope["rope_type"], _ROPE_TYPES))
+    if not hybrid:
+        settings.append(("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,)))
     for name, value, fine in settings:
         if value not in fine:
             raise InputError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,11 +12,15 @@ import mcore_compat
 
 from ..errors import InputError
 from .families import config_fields
-from .rotary import Rotary, frequencies
-from .routing import DeepSeekRouter
+from .lora import Adapter, Targets
+from .names import Part, transformers_parts
+from .rotary import Rotary, frequencies, scale_rotated
+from .routing import Router
 from .source import Source
+from .stored import Stored
 
 _LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms do not follow `rms_norm_eps`.
+_KEPT_IN_FP32 = ("A_log", "dt_bias", "out_norm.weight")  # Qwen3.5 stores two of them so.
 
 
 class Model(GPTModel):
@@ -30,42 +35,78 @@ class Model(GPTModel):
         *,
         critic: bool = False,
     ) -> None:
-        hf = source.config
+        hf = source.text
         fields = config_fields(hf)
         latent = "kv_lora_rank" in fields
         width = fields["qk_pos_emb_head_dim" if latent else "kv_channels"]
         inv_freq, factor = frequencies(hf, width)
-        if not latent and factor != 1:  # It scales whole queries and keys, so the scores twice.
+        partial = 2 * len(inv_freq) < width
+        if not latent and not partial and factor != 1:  # On queries and keys, so twice on scores.
             fields["softmax_scale"] = factor**2 * width**-0.5
         config = _config(dtype, device, fields | overrides)
+        tied = hf.tie_word_embeddings or source.config.tie_word_embeddings
         super().__init__(
             config=config,
             transformer_layer_spec=mcore_compat.block_spec(config),
             vocab_size=hf.vocab_size,
             max_sequence_length=hf.max_position_embeddings,
-            share_embeddings_and_output_weights=critic or hf.tie_word_embeddings,
+            share_embeddings_and_output_weights=critic or tied,
             position_embedding_type="rope",
             **mcore_compat.group_kwargs(GPTModel),
         )
         self.source = source
+        self.stored = Stored()
+        self.adapter: Adapter | None = None
         self.latent_norm_eps = _LATENT_NORM_EPS
+        self.rope_factor = factor if latent or partial else 1.0
         self.rotary_pos_emb = Rotary(inv_freq.to(device), factor if latent else None)
         for layer in self.decoder.layers:
             if latent:
                 layer.self_attention.rotary_pos_emb = self.rotary_pos_emb
                 mcore_compat.set_latent_norm_eps(layer.self_attention, self.latent_norm_eps)
-            if indexer := getattr(layer.self_attention.core_attention, "indexer", None):
+            core = getattr(layer.self_attention, "core_attention", None)
+            if partial and factor != 1 and hasattr(layer.self_attention, "q_layernorm"):
+                scale_rotated(layer.self_attention, 2 * len(inv_freq), factor)
+            if indexer := getattr(core, "indexer", None):
                 indexer.rotary_pos_emb = self.rotary_pos_emb
                 # Without a loss of its own it gets no gradient, and weight decay would erode it.
                 indexer.requires_grad_(bool(config.dsa_indexer_loss_coeff))
             if hasattr(layer.mlp, "router"):
-                DeepSeekRouter.adopt(layer.mlp.router, hf)
+                Router.adopt(layer.mlp.router, hf)
         if critic:
             self.value_head = torch.nn.Linear(hf.hidden_size, 1, bias=False)
             torch.nn.init.zeros_(self.value_head.weight)
         self.to(device)
-        for parameter in self.parameters():  # Not the buffers: the router's bias stays fp32.
-            parameter.data = parameter.data.to(dtype)
+        for name, parameter in self.named_parameters():  # The router's bias, a buffer, stays fp32.
+            parameter.data = parameter.data.to(
+                torch.float32 if name.endswith(_KEPT_IN_FP32) else dtype
+            )
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The tensors that checkpoints hold, by `named_weights`' names."""
+        ours = "value_head.", "adapter."
+        return {k: v for k, v in mcore_compat.named_weights(self).items() if not k.startswith(ours)}
+
+    def parts(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Part]:
+        """Views of `weights`, or of tensors like them, by the names that the source gives them."""
+        return self.stored.rename(
+            transformers_parts(tensors, self.config, self.source.config.model_type)
+        )
+
+    def adapt(self, rank: int, alpha: float, targets: Targets, excluded: Targets | None) -> None:
+        """From now on, train only a LoRA adapter, and a critic's value head."""
+        weights = {k: v.requires_grad_(False) for k, v in self.weights().items()}
+        self.adapter = Adapter(weights, self.parts, rank, alpha, targets, excluded or ())
+        self.register_forward_pre_hook(lambda model, _: model.refresh())
+        # Recompute passes gradients back only through layers whose input asks for one.
+        self.embedding.register_forward_hook(
+            lambda _, __, x: x.requires_grad_(torch.is_grad_enabled())
+        )
+
+    def refresh(self) -> None:
+        """Call before reading the weights: they may lag behind the adapter."""
+        if self.adapter:
+            self.adapter.merge()
 
     @property
     def output_weight(self) -> torch.Tensor:
@@ -85,11 +126,20 @@ def _config(dtype: torch.dtype, device: torch.device, fields: dict[str, Any]) ->
     # Transformer Engine would round fp32 products to TF32.
     fast = device.type == "cuda" and dtype != torch.float32
     use_te = fields.pop("use_te", fast and mcore_compat.has_te())
-    defaults = {
+    defaults: dict[str, Any] = {
         "perform_initialization": False,
         "use_cpu_initialization": device.type == "cpu",
         "bias_activation_fusion": fast,
     }
+    if fields.get("fp8"):
+        defaults |= {
+            "fp8_recipe": "blockwise",
+            "linear_decoupled_in_proj": fields.get("experimental_attention_variant") == "gdn",
+            # Outside mcore's schedules, nothing would renew the cache of FP8 weights.
+            "disable_parameter_transpose_cache": True,
+        }
+    if fields.get("fp8_param"):
+        raise InputError("fp8_param is not supported: rollouts and exports read bfloat16 weights.")
     try:
         return mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **defaults | fields)
     except ValueError as error:

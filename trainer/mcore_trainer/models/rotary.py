@@ -16,8 +16,19 @@ def frequencies(hf: Any, width: int) -> tuple[torch.Tensor, float]:
     """The inverse frequencies, and the factor on every cosine and sine."""
     rope = hf.rope_parameters
     if rope["rope_type"] == "default":
+        width = int(width * rope.get("partial_rotary_factor", 1.0))
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf)
+
+
+def scale_rotated(attention: Any, rotated: int, factor: float) -> None:
+    """Put the factor on the first `rotated` channels of each normalised query and key."""
+
+    def scale(module: object, inputs: object, heads: torch.Tensor) -> torch.Tensor:
+        return torch.cat([heads[..., :rotated] * factor, heads[..., rotated:]], dim=-1)
+
+    for norm in (attention.q_layernorm, attention.k_layernorm):
+        norm.register_forward_hook(scale)
 
 
 class Rotary(RotaryEmbedding):

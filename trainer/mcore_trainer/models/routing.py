@@ -1,6 +1,6 @@
-"""DeepSeek's choice of experts, shared by the learner and the sampler.
+"""The choice of experts, shared by the learner and the sampler.
 
-mcore's own rule equals it only for some settings: it ranks a group by its best
+mcore's own rule equals DeepSeek's only for some settings: it ranks a group by its best
 `topk // group_topk` scores where DeepSeek takes two, and it normalises exactly when `topk > 1`.
 """
 
@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.router import TopKRouter
 
 
-class DeepSeekRouter(TopKRouter):
-    """mcore's router, with its weights, under DeepSeek's rule."""
+class Router(TopKRouter):
+    """mcore's router, with its weights, under DeepSeek's rule if it has a bias, else Qwen's."""
 
     hf: Any
 
@@ -29,6 +29,10 @@ class DeepSeekRouter(TopKRouter):
 
     def choose(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`[tokens, top-k]` experts and their gates, with no host synchronisation."""
+        if self.expert_bias is None:
+            gates, chosen = logits.softmax(dim=1).topk(self.hf.num_experts_per_tok)
+            normalized = getattr(self.hf, "norm_topk_prob", True)
+            return chosen, gates / gates.sum(dim=1, keepdim=True) if normalized else gates
         hf, scores = self.hf, logits.sigmoid()
         ranks = scores.detach() + self.expert_bias
         if hf.n_group and hf.topk_group < hf.n_group:

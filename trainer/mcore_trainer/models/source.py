@@ -26,6 +26,9 @@ COMPANIONS = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 )
 
 
@@ -43,6 +46,25 @@ def _folder(name: str | os.PathLike[str], patterns: list[str]) -> Path:
         raise InputError(f"{name} is neither a folder nor a model on the hub: {error}") from error
 
 
+def _config_class(model_type: str) -> Any:
+    from transformers import AutoConfig
+
+    if model_type != "gdn2":
+        return AutoConfig
+    from .gdn2 import GDN2Config
+
+    return GDN2Config
+
+
+def _check_quantization(config: Any) -> None:
+    found = getattr(config, "quantization_config", None)
+    if found and (found.get("quant_method") != "fp8" or not found.get("weight_block_size")):
+        raise InputError(
+            f"{config.name_or_path}: quantization_config={found} is not supported (supported: "
+            'quant_method "fp8" with a weight_block_size).'
+        )
+
+
 @dataclass(frozen=True)
 class Source:
     """A checkpoint of a supported architecture, on this machine."""
@@ -51,12 +73,12 @@ class Source:
     config: Any
     companions: dict[str, bytes]
     """The tokenizer and generation files, which an export carries over."""
+    name: str = ""
+    """On the hub, or else the folder's."""
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], *, weights: bool = True) -> Source:
         """Open a folder, or download from the hub: the weights only once the config has passed."""
-        from transformers import AutoConfig
-
         folder = _folder(name, ["config.json", *COMPANIONS])
         model_type = _read_json(folder / "config.json").get("model_type")
         if model_type not in FAMILIES:
@@ -65,12 +87,26 @@ class Source:
                 f"(supported: {', '.join(FAMILIES)})."
             )
         with reading(folder / "config.json"):
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config_fields(config)
+            config = _config_class(model_type).from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = config.get_text_config().name_or_path = str(folder)
+        config_fields(config.get_text_config())
+        _check_quantization(config)
         if weights:
             folder = _folder(name, ["config.json", *COMPANIONS, "model*.safetensors", INDEX])
         present = [folder / file for file in COMPANIONS if (folder / file).is_file()]
-        return cls(folder, config, {path.name: path.read_bytes() for path in present})
+        return cls(folder, config, {path.name: path.read_bytes() for path in present}, str(name))
+
+    @property
+    def text(self) -> Any:
+        """The config of the language model, which a multimodal one holds inside."""
+        return self.config.get_text_config()
+
+    @property
+    def starts_at_random(self) -> bool:
+        """GDN2 has no published weights, so a folder without any asks for new ones."""
+        kinds = {".safetensors", ".bin", ".pt"}
+        weights = [x for x in self.folder.iterdir() if x.suffix in kinds or x.name == INDEX]
+        return self.config.model_type == "gdn2" and not weights
 
     @property
     def has_tokenizer(self) -> bool:
@@ -90,6 +126,6 @@ class Source:
         path = self.folder / "generation_config.json"
         generation = _read_json(path) if path.is_file() else {}
         tokens: set[int] = set()
-        for ids in (self.config.eos_token_id, generation.get("eos_token_id")):
+        for ids in (self.text.eos_token_id, generation.get("eos_token_id")):
             tokens.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
         return tokens

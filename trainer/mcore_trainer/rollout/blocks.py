@@ -36,6 +36,8 @@ class GQA:
         self.eps = config.layernorm_epsilon
         self.width = config.kv_channels
         self.scale = config.softmax_scale or self.width**-0.5
+        self.centered = config.layernorm_zero_centered_gamma
+        self.gated = getattr(config, "attention_output_gate", False)
         self.cache_row = (config.num_query_groups, 2 * self.width)
 
     def __call__(
@@ -44,12 +46,16 @@ class GQA:
         w = self.weights
         qkv = F.linear(x, w["linear_qkv.weight"], w.get("linear_qkv.bias"))
         norms = w.get("q_layernorm.weight"), w.get("k_layernorm.weight")
-        query = write_gqa(qkv, *norms, self.eps, at, cache)
+        query = write_gqa(qkv, *norms, self.eps, at, cache, self.centered, self.gated)
         if isinstance(context, Prompts):
             key, value = cache[at.slots].chunk(2, dim=-1)
             heads = varlen_attention(query, key, value, *context, scale=self.scale)
         else:
             heads = paged_attention(query, cache, context, self.scale, self.width)
+        if self.gated:
+            groups = self.cache_row[0]
+            gates = qkv.view(len(x), groups, -1)[..., : -2 * self.width].chunk(2, dim=-1)[1]
+            heads = heads.reshape(gates.shape) * gates.sigmoid()
         return F.linear(heads.flatten(1), w["linear_proj.weight"])
 
 
@@ -103,9 +109,11 @@ class MLP:
     def __init__(self, weights: Weights) -> None:
         self.up = weights["linear_fc1.weight"]
         self.down = weights["linear_fc2.weight"]
+        self.gate = weights.get("gate_weight")
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(swiglu(F.linear(x, self.up)), self.down)
+        output = F.linear(swiglu(F.linear(x, self.up)), self.down)
+        return output if self.gate is None else output * F.linear(x, self.gate).sigmoid()
 
 
 class Experts:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,28 +10,32 @@ import torch.nn.functional as F
 
 from mcore_compat import named_weights
 from mcore_compat.kernels.cache_write import Placement
+from mcore_compat.kernels.gdn.decoding import Runs
 from mcore_compat.kernels.matmul import matmul_fp32
 from mcore_compat.kernels.paged_attention import Pages
 from mcore_compat.kernels.pointwise import rms_norm
 
 from ..models.model import Model
 from .blocks import GQA, MLA, MLP, Experts, Prompts, Weights, within
+from .gdn import GDN
 from .indexer import Indexer
 
 
 class _Layer(NamedTuple):
     attention_norm: torch.Tensor
     indexer: Indexer | None
-    attention: GQA | MLA
+    attention: GQA | MLA | GDN
     mlp_norm: torch.Tensor
     mlp: MLP | Experts
 
 
 def _layer(model: Model, module: Any, weights: Weights, max_length: int) -> _Layer:
     of_attention, of_mlp = within(weights, "self_attention"), within(weights, "mlp")
-    attention: GQA | MLA
+    attention: GQA | MLA | GDN
     indexer = None
-    if model.config.multi_latent_attention:
+    if "conv1d.weight" in of_attention:
+        attention = GDN(of_attention, model.config)
+    elif model.config.multi_latent_attention:
         scale = module.self_attention.softmax_scale
         attention = MLA(of_attention, model.config, scale, model.latent_norm_eps)
         of_indexer = within(of_attention, "core_attention.indexer")
@@ -48,13 +53,16 @@ class Decoder:
 
     def __init__(self, model: Model, max_length: int) -> None:
         self._model = model
-        self._eps = model.config.layernorm_epsilon
+        eps, centered = model.config.layernorm_epsilon, model.config.layernorm_zero_centered_gamma
+        self._norm = partial(rms_norm, eps=eps, centered=centered)
         self._layers = [
             _layer(model, x, named_weights(x), max_length) for x in model.decoder.layers
         ]
-        self.cache_rows = [
-            block.cache_row for x in self._layers for block in (x.indexer, x.attention) if block
-        ]
+        blocks = [block for x in self._layers for block in (x.indexer, x.attention) if block]
+        self.cache_rows = [x.cache_row for x in blocks if not isinstance(x, GDN)]
+        """The shapes of what is kept for each token."""
+        self.state_rows = [row for x in blocks if isinstance(x, GDN) for row in x.state_rows]
+        """The shapes and dtypes of what is kept for each sequence."""
 
     def forward(
         self,
@@ -63,20 +71,26 @@ class Decoder:
         slots: torch.Tensor,
         caches: list[torch.Tensor],
         context: Prompts | Pages,
+        states: list[torch.Tensor],
+        runs: Runs | None,
     ) -> torch.Tensor:
         """Write the tokens into their cache slots, and return their final hidden states."""
         model = self._model
-        angles, factor = model.rotary_pos_emb.angles(positions), model.rotary_pos_emb.factor or 1.0
+        angles, factor = model.rotary_pos_emb.angles(positions), model.rope_factor
         at = Placement(angles.cos() * factor, angles.sin() * factor, slots)
         residual, x = F.embedding(tokens, model.embedding.word_embeddings.weight), None
-        cache, visible = iter(caches), context
+        cache, state, visible = iter(caches), iter(states), context
         for layer in self._layers:
-            x = rms_norm(residual, layer.attention_norm, self._eps, add=x)
+            x = self._norm(residual, layer.attention_norm, add=x)
             if layer.indexer:  # A DSA layer without one shares the last selection.
                 visible = layer.indexer(x, next(cache), at, context)
-            x = layer.attention(x, next(cache), at, visible)
-            x = layer.mlp(rms_norm(residual, layer.mlp_norm, self._eps, add=x))
-        return rms_norm(residual, model.decoder.final_layernorm.weight, self._eps, add=x)
+            if isinstance(layer.attention, GDN):
+                assert runs is not None
+                x = layer.attention(x, next(state), next(state), runs)
+            else:
+                x = layer.attention(x, next(cache), at, visible)
+            x = layer.mlp(self._norm(residual, layer.mlp_norm, add=x))
+        return self._norm(residual, model.decoder.final_layernorm.weight, add=x)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """In fp32, as the learner computes them."""

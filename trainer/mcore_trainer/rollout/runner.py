@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from mcore_compat import Pack
+from mcore_compat.kernels.gdn.decoding import Runs
 from mcore_compat.kernels.paged_attention import PAGE, Pages
 from mcore_compat.kernels.sampling import draw, lowest_kept
 
 from .blocks import Prompts
 from .decoder import Decoder
 from .interface import Sampling
-from .scheduler import Sample
+from .scheduler import Prefill, Round, Sample
 
 _NO_TOKEN = -1
 
@@ -39,6 +40,7 @@ class Runner:
         self,
         decoder: Decoder,
         caches: list[torch.Tensor],
+        states: list[torch.Tensor],
         generator: torch.Generator,
         *,
         rows: int,
@@ -48,8 +50,9 @@ class Runner:
     ) -> None:
         self._decoder = decoder
         self._caches = caches
+        self._states = states
         self._generator = generator
-        self._device = caches[0].device
+        self._device = (caches or states)[0].device
         self._use_graphs = graphs
         self._steppers: dict[tuple[int, Sampling], Callable[[], object]] = {}
         self._pool = torch.cuda.graph_pool_handle() if graphs else None
@@ -57,31 +60,37 @@ class Runner:
         rows = _bucket(rows)
         # Graphs read and write these in place.
         with self._device:
-            self._state = torch.zeros(3, rows, dtype=torch.long)  # Token, position, tokens left.
+            # For each row: its token, position, tokens left, and slot in `states`.
+            self._rows = torch.zeros(4, rows, dtype=torch.long)
+            self._boundaries = torch.arange(rows + 1)
             self._table = torch.zeros(rows, max_length // PAGE + 1, dtype=torch.int32)
             self._turn = torch.zeros(1, dtype=torch.long)
             self._uniform = torch.zeros(steps, rows)
             self._tokens = torch.zeros(steps, rows, dtype=torch.long)
             self._log_probs = torch.zeros(steps, rows)
 
-    def prefill(self, prefills: Sequence[tuple[list[int], list[int]]]) -> None:
+    def prefill(self, prefills: Sequence[Prefill]) -> None:
         """Run token sequences as one pack, each into its own pages."""
-        sequences, pages = zip(*prefills, strict=True)
+        sequences, pages, held = zip(*prefills, strict=True)
         lengths = [len(sequence) for sequence in sequences]
         pack = Pack.of(torch.from_numpy(np.concatenate(sequences)), lengths, self._device)
         table = _page_table(pages, len(pages), max(map(len, pages))).long()
         slots = (table[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
         slots = slots[torch.arange(slots.shape[1]) < torch.tensor(lengths)[:, None]]
         context = Prompts(pack.params.cu_seqlens_q, max(lengths))
+        runs = Runs(context.boundaries, torch.tensor(held).to(self._device), pack.positions)
+        slots = slots.to(self._device)
         self._decoder.forward(
-            pack.tokens, pack.positions, slots.to(self._device), self._caches, context
+            pack.tokens, pack.positions, slots, self._caches, context, self._states, runs
         )
 
-    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(copies, device=self._device).T
-        for cache in self._caches:
-            pages = cache.unflatten(0, (-1, PAGE))
-            pages[targets] = pages[sources]
+    def copy(self, round_: Round) -> None:
+        pages = [cache.unflatten(0, (-1, PAGE)) for cache in self._caches]
+        for stores, copies in ((pages, round_.copies), (self._states, round_.state_copies)):
+            if stores and copies:
+                sources, targets = torch.tensor(copies, device=self._device).T
+                for store in stores:
+                    store[targets] = store[sources]
 
     def decode(
         self, samples: Sequence[Sample], steps: int, sampling: Sampling
@@ -89,8 +98,8 @@ class Runner:
         """Up to `steps` new tokens for each sample, with their log-probs."""
         count, rows = len(samples), _bucket(len(samples))
         step = self._stepper(rows, sampling)
-        state = [(sample.last_token, sample.cached, sample.remaining) for sample in samples]
-        self._state[:, :rows] = torch.tensor(state + [(0, 0, 0)] * (rows - count)).T
+        state = [(x.last_token, x.cached, x.remaining, x.state) for x in samples]
+        self._rows[:, :rows] = torch.tensor(state + [(0, 0, 0, 0)] * (rows - count)).T
         self._table[:rows] = _page_table([x.pages for x in samples], rows, self._table.shape[1])
         self._turn.zero_()
         self._uniform.uniform_(generator=self._generator)
@@ -111,7 +120,7 @@ class Runner:
         return self._steppers[rows, sampling]
 
     def _capture(self, step: Callable[[], object]) -> Callable[[], object]:
-        self._state.zero_()
+        self._rows.zero_()
         self._turn.zero_()
         step()  # Compiles the kernels, with every row idle.
         graph = torch.cuda.CUDAGraph()
@@ -121,12 +130,17 @@ class Runner:
         return graph.replay
 
     def _step(self, rows: int, sampling: Sampling) -> None:
-        tokens, positions, left = self._state[:, :rows]
+        tokens, positions, left, held = self._rows[:, :rows]
         table, active = self._table[:rows], left > 0
         page = table.gather(1, positions[:, None] // PAGE).squeeze(1).long()
         slots = (page * PAGE + positions % PAGE) * active
         context = Pages(table, (positions + 1) * active)
-        hidden = self._decoder.forward(tokens, positions, slots, self._caches, context)
+        runs = (
+            Runs(self._boundaries[: rows + 1], held * active, positions) if self._states else None
+        )
+        hidden = self._decoder.forward(
+            tokens, positions, slots, self._caches, context, self._states, runs
+        )
         logits = self._decoder.logits(hidden)
 
         uniform = self._uniform.index_select(0, self._turn)[0, :rows]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .interface import Completion
 
@@ -17,6 +18,8 @@ class Sample:
     max_new_tokens: int
     completion: Completion = field(default_factory=Completion)
     pages: list[int] = field(default_factory=list)
+    state: int = 0
+    """Its slot for recurrent states."""
 
     @property
     def tokens(self) -> list[int]:
@@ -35,21 +38,56 @@ class Sample:
         return self.max_new_tokens - len(self.completion.tokens)
 
 
+class Prefill(NamedTuple):
+    tokens: list[int]
+    pages: list[int]
+    state: int
+
+
 @dataclass
 class Round:
-    """In this order: prefill tokens into pages, copy pages, then decode `rows` for `steps`."""
+    """In this order: prefill, copy pages and states, then decode `rows` for `steps`."""
 
-    prefills: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
     rows: list[Sample] = field(default_factory=list)
     steps: int = 0
 
 
+class _Pool:
+    """Numbers that several samples may hold. 0 is never handed out: idle rows write there."""
+
+    def __init__(self, size: int) -> None:
+        self.free = list(range(size - 1, 0, -1))
+        self.holders = [0] * size
+
+    def take(self, holders: int = 1) -> int:
+        number = self.free.pop()
+        self.holders[number] = holders
+        return number
+
+    def release(self, number: int) -> None:
+        self.holders[number] -= 1
+        if not self.holders[number]:
+            self.free.append(number)
+
+    def unshare(self, number: int, copies: list[tuple[int, int]]) -> int:
+        self.release(number)
+        copies.append((number, own := self.take()))
+        return own
+
+
+def state_slots(rows: int) -> int:
+    """One for each row, one for the rest of a group that only partly fits, and slot 0."""
+    return rows + 2
+
+
 class Scheduler:
-    """Continuous batching. The samples of a group share their prompt's pages, copy on write.
+    """Continuous batching. A group's samples share their prompt's pages and state, copy on write.
 
     Pages are handed out as sequences grow. When they run out, the newest sequences give theirs
-    back and are prefilled again later. Page 0 is never handed out: idle rows write there.
+    back and are prefilled again later.
     """
 
     def __init__(
@@ -57,8 +95,8 @@ class Scheduler:
     ) -> None:
         self._waiting = deque(groups)
         self._running: list[Sample] = []
-        self._free = list(range(pages - 1, 0, -1))
-        self._holders = [0] * pages
+        self._pages = _Pool(pages)
+        self._states = _Pool(state_slots(rows))
         self._page_size = page_size
         self._rows = rows
         self._steps = steps
@@ -73,7 +111,7 @@ class Scheduler:
         self._admit(round_)
         while len(round_.rows) < min(self._rows, len(self._running)):
             sample = self._running[len(round_.rows)]
-            if self._shortfall(sample) <= len(self._free):
+            if self._shortfall(sample) <= len(self._pages.free):
                 self._reserve(sample, round_)
                 round_.rows.append(sample)
             elif len(self._running) == 1:
@@ -86,12 +124,11 @@ class Scheduler:
         return round_
 
     def finish(self, sample: Sample) -> None:
-        """Free a sample's row and pages."""
+        """Free a sample's row, pages and state."""
         self._running.remove(sample)
         for page in sample.pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                self._free.append(page)
+            self._pages.release(page)
+        self._states.release(sample.state)
         sample.pages = []
 
     def _admit(self, round_: Round) -> None:
@@ -101,25 +138,21 @@ class Scheduler:
             count = self._pages_for(group[0].cached)
             growth = self._pages_for(group[0].cached + self._steps) - count + 1
             promised += len(group) * growth
-            if self._running and promised + count > len(self._free):
+            if self._running and promised + count > len(self._pages.free):
                 return
-            pages = [self._take(holders=len(group)) for _ in range(count)]
+            pages = [self._pages.take(holders=len(group)) for _ in range(count)]
+            state = self._states.take(holders=len(group))
             for sample in self._waiting.popleft():
-                sample.pages = pages.copy()
+                sample.pages, sample.state = pages.copy(), state
                 self._running.append(sample)
             if pages:
-                round_.prefills.append((group[0].tokens[:-1], pages))
+                round_.prefills.append(Prefill(group[0].tokens[:-1], pages, state))
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
 
-    def _take(self, holders: int = 1) -> int:
-        page = self._free.pop()
-        self._holders[page] = holders
-        return page
-
     def _must_copy(self, sample: Sample) -> bool:
-        return sample.cached % self._page_size > 0 and self._holders[sample.pages[-1]] > 1
+        return sample.cached % self._page_size > 0 and self._pages.holders[sample.pages[-1]] > 1
 
     def _growth(self, sample: Sample) -> int:
         end = sample.cached + min(self._steps, sample.remaining)
@@ -130,7 +163,7 @@ class Scheduler:
 
     def _reserve(self, sample: Sample, round_: Round) -> None:
         if self._must_copy(sample):
-            shared, sample.pages[-1] = sample.pages[-1], self._take()
-            self._holders[shared] -= 1
-            round_.copies.append((shared, sample.pages[-1]))
-        sample.pages += [self._take() for _ in range(self._growth(sample))]
+            sample.pages[-1] = self._pages.unshare(sample.pages[-1], round_.copies)
+        if self._states.holders[sample.state] > 1:
+            sample.state = self._states.unshare(sample.state, round_.state_copies)
+        sample.pages += [self._pages.take() for _ in range(self._growth(sample))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -34,18 +35,19 @@ class Learner:
         if total_steps is not None:
             optim = config.optim
             by_ratio = int(optim.lr_warmup_steps_ratio * total_steps)
-            self._module = mcore_compat.data_parallel(model)
-            self.optimizer = mcore_compat.Optimizer(
-                self._module,
-                lr=optim.lr,
-                weight_decay=optim.weight_decay,
-                betas=optim.betas,
-                clip_grad=optim.clip_grad,
-                warmup_steps=optim.lr_warmup_steps if optim.lr_warmup_steps > 0 else by_ratio,
-                total_steps=total_steps,
-                decay_style=optim.lr_decay_style,
-                min_lr=optim.min_lr,
-            )
+            with model.adapter.alone() if model.adapter else nullcontext():
+                self._module = mcore_compat.data_parallel(model)
+                self.optimizer = mcore_compat.Optimizer(
+                    self._module,
+                    lr=optim.lr,
+                    weight_decay=optim.weight_decay,
+                    betas=optim.betas,
+                    clip_grad=optim.clip_grad,
+                    warmup_steps=optim.lr_warmup_steps if optim.lr_warmup_steps > 0 else by_ratio,
+                    total_steps=total_steps,
+                    decay_style=optim.lr_decay_style,
+                    min_lr=optim.min_lr,
+                )
 
     def run(self, batch: Batch, head: Head, *, backward: bool = False) -> Fields:
         """The head's values, on the CPU. `backward` adds the gradient of sum(loss * weights)."""

@@ -30,13 +30,13 @@ class Worker:
     def __init__(self, config: Config, total_steps: int) -> None:
         self._config = config
         source = Source.find(config.actor_rollout_ref.model.path)
-        self.learners = {"actor": Learner(self._load(source), config.actor, total_steps)}
+        self.learners = {"actor": Learner(self._load(source, "actor"), config.actor, total_steps)}
         if config.has_reference:
-            self.learners["ref"] = Learner(self._load(source), config.actor)
+            self.learners["ref"] = Learner(self._load(source, "ref"), config.actor)
         if config.has_critic:
             if config.critic.model.path:
                 source = Source.find(config.critic.model.path)
-            critic = self._load(source, critic=True)
+            critic = self._load(source, "critic")
             self.learners["critic"] = Learner(critic, config.critic, total_steps)
         rollout, ranks = config.rollout, mcore_compat.process_groups().dp
         sharing_memory = ranks.size() if current_device().type == "cpu" else 1
@@ -78,13 +78,18 @@ class Worker:
         self.learners[role].optimizer.advance_schedule()
 
     def save(self, folder: Path) -> None:
-        save(self.learners["actor"].model, folder)
+        save(self.learners["actor"].model, folder, quantize=False)
 
-    def _load(self, source: Source, critic: bool = False) -> Model:
+    def _load(self, source: Source, role: str) -> Model:
         megatron, device = self._config.actor.megatron, current_device()
         dtype = megatron.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         overrides = megatron.override_transformer_config.model_dump(exclude_none=True)
-        return load(source, getattr(torch, dtype), device, overrides, critic=critic)
+        kind = {"critic": role == "critic", "exportable": role == "actor"}
+        model = load(source, getattr(torch, dtype), device, overrides, **kind)
+        section = self._config.critic if role == "critic" else self._config.actor_rollout_ref
+        if (x := section.model).lora_rank and role != "ref":
+            model.adapt(x.lora_rank, x.lora_alpha, x.target_modules, x.exclude_modules)
+        return model
 
     def _log_probs(self, model: Model, scoring: Scoring, hidden: torch.Tensor, _: Fields) -> Fields:
         log_probs, entropy = scoring.log_probs(model, hidden, self._config.rollout.temperature)

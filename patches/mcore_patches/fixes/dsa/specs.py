@@ -12,11 +12,10 @@ from mcore_compat.probes import mentions
 
 from ...engine import Edits, Gate, Patch
 from ..source import upstream
+from ..variants import BACKEND, SPECS, local_backend_if
 
-_TARGET = "megatron.core.models.gpt.experimental_attention_variant_module_specs"
 _DISPATCH = "get_experimental_attention_variant_module_spec"
 _BUILD = "get_dsa_module_spec_for_backend"
-_BACKEND = "_get_backend_spec_provider"
 
 
 def _dispatch(
@@ -24,21 +23,9 @@ def _dispatch(
 ) -> Any:
     if config.experimental_attention_variant != "dsa":
         return stock(config, backend)
-    spec = getattr(module, _BUILD)(config, backend or getattr(module, _BACKEND)(config))
+    spec = getattr(module, _BUILD)(config, backend or getattr(module, BACKEND)(config))
     spec.metainfo["fuse_input_layernorm"] = False
     return spec
-
-
-def _backend(stock: Callable[..., Any], config: Any) -> Any:
-    from mcore_compat import has_te
-    from mcore_compat.local_backend import LocalBackend
-
-    local = config.transformer_impl == "local" or not has_te()
-    return (
-        LocalBackend()
-        if local and config.experimental_attention_variant == "dsa"
-        else stock(config)
-    )
 
 
 def _build(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -63,27 +50,29 @@ def _install_dispatch(module: ModuleType, edits: Edits) -> None:
 
 def _install_local(module: ModuleType, edits: Edits) -> None:
     edits.wrap(module, _BUILD, _build)
-    if hasattr(module, _BACKEND):
-        edits.wrap(module, _BACKEND, _backend)
+    if hasattr(module, BACKEND):
+        edits.wrap(
+            module, BACKEND, local_backend_if(lambda x: x.experimental_attention_variant == "dsa")
+        )
 
 
 PATCHES = (
     Patch(
         name="dsa_spec",
         kind="fix",
-        target=_TARGET,
+        target=SPECS,
         gate=Gate(">=0.16,<0.18", _refuses_dsa),
         reason='The spec builder refuses the variant "dsa".',
         install=_install_dispatch,
-        upstream=upstream("0.16.1", _TARGET),
+        upstream=upstream("0.16.1", SPECS),
     ),
     Patch(
         name="dsa_spec_local",
         kind="fix",
-        target=_TARGET,
+        target=SPECS,
         gate=Gate(">=0.16", lambda module: hasattr(module, _BUILD)),
         reason="The DSA spec cannot be built without Transformer Engine.",
         install=_install_local,
-        upstream=upstream("0.18.2", _TARGET),
+        upstream=upstream("0.18.2", SPECS),
     ),
 )

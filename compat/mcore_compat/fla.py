@@ -1,0 +1,40 @@
+"""Where flash-linear-attention (fla) keeps the functions that mcore uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from .versions import in_range
+
+_CONVOLUTION = "modules.convolution", "modules.causal_conv1d"
+# Before fla 0.6, and since.
+HOMES = {
+    "causal_conv1d": _CONVOLUTION,
+    "causal_conv1d_update": _CONVOLUTION,
+    "l2norm": ("modules.l2norm", "modules.norm.l2norm"),
+    "rms_norm_gated": ("modules.fused_norm_gate", "modules.norm.fused_norm_gate"),
+    "chunk_gated_delta_rule": ("ops.gated_delta_rule",),
+    "fused_recurrent_gated_delta_rule": ("ops.gated_delta_rule",),
+    "chunk_gdn2": ("ops.gdn2",),
+    "chunk_kda": ("ops.kda",),
+    "build_cp_context": ("ops.cp",),
+}
+
+
+@cache
+def fla_function(name: str) -> Callable[..., Any] | None:
+    """None if fla is absent or too old for it."""
+    if find_spec("fla"):
+        for home in HOMES[name]:
+            if find_spec(f"fla.{home.rpartition('.')[0]}") and find_spec(f"fla.{home}"):
+                return getattr(import_module(f"fla.{home}"), name, None)
+    return None
+
+
+def triton_miscompiles() -> bool:
+    """Whether this Triton compiles fla's GDN backward pass wrongly for Hopper GPUs."""
+    return in_range(import_module("triton").__version__, ">=3.4,<3.7.1")

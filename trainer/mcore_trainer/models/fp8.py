@@ -1,0 +1,103 @@
+"""Block-FP8 checkpoints: a weight is its codes times one `_scale_inv` for each block.
+
+Models hold real values, because most updates are far below FP8's steps. A folder in full precision
+keeps the source's scales in `SCALES`, and `quantize_folder` gives it the source's form again.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from ..errors import InputError
+from .source import INDEX
+
+SCALES = "fp8.scales"
+SUFFIX = "_scale_inv"
+CODES = torch.float8_e4m3fn
+_LARGEST = torch.finfo(CODES).max
+_ROUNDS_TO_LARGEST = 464.0
+
+
+@dataclass
+class BlockFP8:
+    """The form in which a checkpoint was stored."""
+
+    config: str
+    """The text of its config.json."""
+    scales: dict[str, torch.Tensor]
+    """By the names of their weights."""
+    dtypes: dict[str, str]
+    """Of the tensors that are not quantized."""
+
+    def __post_init__(self) -> None:
+        settings = json.loads(self.config)["quantization_config"]
+        self._block: Sequence[int] = settings["weight_block_size"]
+        self._powers_of_two = settings.get("scale_fmt") == "ue8m0"
+
+    def decode(self, name: str, stored: torch.Tensor) -> torch.Tensor:
+        """The real values of a tensor of the checkpoint."""
+        if name not in self.scales:
+            self.dtypes[name] = str(stored.dtype).removeprefix("torch.")
+            return stored
+        scales = self.scales[name]
+        blocks = [-(-n // size) for n, size in zip(stored.shape[-2:], self._block, strict=False)]
+        if stored.dtype != CODES or scales.shape != (*stored.shape[:-2], *blocks):
+            raise InputError(
+                f"{name}{SUFFIX} of shape {tuple(scales.shape)} does not scale {self._block} "
+                f"blocks of {CODES}: {name} is {stored.dtype} of shape {tuple(stored.shape)}."
+            )
+        return stored.float() * self._spread(scales, stored)
+
+    def encode(self, name: str, values: torch.Tensor) -> dict[str, torch.Tensor]:
+        """A block keeps its scale while it fits, so unchanged weights keep their bytes."""
+        if name not in self.scales:
+            return {name: values.to(getattr(torch, self.dtypes[name]))}
+        old, values = self.scales[name], values.float()
+        peaks = F.max_pool2d(values.abs()[None], tuple(self._block), ceil_mode=True)[0]
+        new = peaks / _LARGEST
+        if self._powers_of_two:
+            new = new.log2().ceil().exp2()
+        scales = old.float().where(peaks <= old.float() * _ROUNDS_TO_LARGEST, new).to(old.dtype)
+        spread = self._spread(scales, values)
+        codes = (values / spread.where(spread > 0, 1.0)).clamp(-_LARGEST, _LARGEST)
+        return {name: codes.to(CODES), name + SUFFIX: scales}
+
+    def _spread(self, scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        rows, columns = (torch.arange(n, device=like.device) for n in like.shape[-2:])
+        scales = scales.to(like.device).float()
+        return scales[..., rows // self._block[0], :][..., columns // self._block[1]]
+
+    def save(self, folder: Path) -> None:
+        metadata = {"config": self.config, "dtypes": json.dumps(self.dtypes)}
+        save_file(self.scales, folder / SCALES, metadata)
+
+
+def quantize_folder(folder: Path) -> None:
+    """Rewrite a saved model in its source's FP8 form, if that had one. Not atomic."""
+    if not (folder / SCALES).exists():
+        return
+    with safe_open(folder / SCALES, framework="pt") as file:
+        metadata = file.metadata()
+    form = BlockFP8(metadata["config"], load_file(folder / SCALES), json.loads(metadata["dtypes"]))
+    homes, size = {}, 0
+    for shard in sorted(folder.glob("model*.safetensors")):
+        tensors = {k: v for x in load_file(shard).items() for k, v in form.encode(*x).items()}
+        mode = shard.stat().st_mode
+        shard.unlink()  # Tensors that kept their dtype are still mapped from it.
+        save_file(tensors, shard, metadata={"format": "pt"})
+        shard.chmod(mode)
+        homes |= dict.fromkeys(tensors, shard.name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if (folder / INDEX).exists():
+        index = {"metadata": {"total_size": size}, "weight_map": homes}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
+    (folder / "config.json").write_text(form.config)
+    (folder / SCALES).unlink()

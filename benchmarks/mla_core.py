@@ -12,19 +12,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer.spec_utils import build_module
-from timing import difference, measure, random, skipping
+from timing import PACKS, difference, measure, random, skipping
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 import mcore_compat
 import mcore_trainer
 
-PACKS = {
-    "long": [8192, 4096, 2560, 1536],
-    "RL": [389, 1210, 677, 2048, 143, 905, 1533, 1287] * 2,
-    "long-tailed": [211, 530, 7001, 95, 1403, 388, 3050, 760, 2290, 650],
-    "short": [384] * 42,
-}
 Attention = Callable[..., torch.Tensor]
 
 

@@ -1,8 +1,8 @@
 """Times the rollout engine on several shapes against its memory floor. Needs a GPU.
 
 The floor reads, for each new token, all weights once and every sequence's cache once, at the
-bandwidth of a large copy. Of a DSA cache it reads the indexer's keys and top-k latents. Weights
-are random, in bf16.
+bandwidth of a large copy. Of a DSA cache it reads the indexer's keys and top-k latents, and a
+GDN state it reads and writes. Weights are random, in bf16.
 """
 
 import math
@@ -64,6 +64,8 @@ CASES = [
     ("Llama-3.2-1B", LLAMA_1B, 32, 500, Sampling(256)),
     ("MLA + 64 experts, 8 layers", MLA_MOE, 32, 1000, Sampling(256)),
     ("DSA, 8 layers", DSA, 32, 4000, Sampling(256)),
+    ("Qwen3.5-0.8B", workload.QWEN3_5_08B, 32, 128, Sampling(256)),
+    ("Qwen3.5-0.8B", workload.QWEN3_5_08B, 32, 4000, Sampling(256)),
 ]
 
 
@@ -88,10 +90,11 @@ def measure(
     seconds = time.perf_counter() - start
     context = length + new / 2
     attended = min(context, getattr(config, "index_topk", context))
+    decoder = Decoder(model, length + new)
     cache = sum(  # An indexer's rows have no head axis, and are all read.
-        2 * math.prod(row) * (context if len(row) == 1 else attended)
-        for row in Decoder(model, length + new).cache_rows
+        2 * math.prod(row) * (context if len(row) == 1 else attended) for row in decoder.cache_rows
     )
+    cache += sum(2 * math.prod(row) * dtype.itemsize for row, dtype in decoder.state_rows)
     weights = sum(weight.nbytes for weight in model.parameters())
     return seconds, new * (weights + sequences * cache)
 

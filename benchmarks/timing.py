@@ -5,10 +5,18 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import torch
 
 import mcore_patches
+
+PACKS = {
+    "long": [8192, 4096, 2560, 1536],
+    "RL": [389, 1210, 677, 2048, 143, 905, 1533, 1287] * 2,
+    "long-tailed": [211, 530, 7001, 95, 1403, 388, 3050, 760, 2290, 650],
+    "short": [384] * 42,
+}
 
 
 @contextmanager
@@ -25,17 +33,22 @@ def skipping(patches: str) -> Iterator[None]:
 
 
 def measure(step: Callable[[], object], seconds: float = 0.5) -> tuple[float, float]:
-    """Warm median milliseconds, and peak GiB of everything on the card."""
+    """Warm median milliseconds, and peak GiB of everything on the card.
+
+    Steps run back to back, as a model's layers do, so the host's time counts where it is the limit.
+    """
     step()
+    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+    marks, end = [torch.cuda.Event(enable_timing=True)], time.perf_counter() + seconds
+    marks[0].record()
+    while len(marks) < 4 or (time.perf_counter() < end and len(marks) < 50):
         step()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3, torch.cuda.max_memory_allocated() / 2**30
+        marks.append(torch.cuda.Event(enable_timing=True))
+        marks[-1].record()
+    torch.cuda.synchronize()
+    times = [before.elapsed_time(after) for before, after in pairwise(marks)]
+    return statistics.median(times), torch.cuda.max_memory_allocated() / 2**30
 
 
 def random(*shape: int) -> torch.Tensor:

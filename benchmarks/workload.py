@@ -6,7 +6,12 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+from transformers import (
+    AutoModelForCausalLM,
+    PreTrainedTokenizerFast,
+    Qwen3_5TextConfig,
+    Qwen3Config,
+)
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 32, 8, 128, 256
 
@@ -18,6 +23,15 @@ QWEN3_06B = Qwen3Config(
     num_attention_heads=16,
     num_key_value_heads=8,
     head_dim=128,
+    tie_word_embeddings=True,
+)
+QWEN3_5_08B = Qwen3_5TextConfig(
+    hidden_size=1024,
+    intermediate_size=3584,
+    num_hidden_layers=24,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    linear_num_value_heads=16,
     tie_word_embeddings=True,
 )
 

@@ -11,24 +11,24 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-CACHE = ROOT / ".cache/mcore"
+CACHE = ROOT / ".cache"
 
 
-def install(version: str) -> Path:
-    folder = CACHE / version
+def install(package: str, version: str) -> Path:
+    folder = CACHE / package / version
     if not folder.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             target = Path(scratch, "site")
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            subprocess.run([*pip, f"--target={target}", f"megatron-core=={version}"], check=True)
+            subprocess.run([*pip, f"--target={target}", f"{package}=={version}"], check=True)
             target.rename(folder)
     return folder
 
 
 def passes(version: str) -> bool:
     checkout = Path(version, "megatron/core").is_dir()
-    folder = Path(version).resolve() if checkout else install(version)
+    folder = Path(version).resolve() if checkout else install("megatron-core", version)
     paths = [str(folder), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     ask = [sys.executable, "-c", "import mcore_compat; print(mcore_compat.mcore_version())"]

@@ -36,7 +36,8 @@ def test_no_constant_answer_does_well_on_the_demo(demo):
     ("attention", "seed"),
     [
         ("mla", 0),
-        *(pytest.param(*x, marks=pytest.mark.slow) for x in [("mla", 1), ("mla", 2), ("dsa", 0)]),
+        *(pytest.param("mla", seed, marks=pytest.mark.slow) for seed in (1, 2)),
+        *(pytest.param(x, 0, marks=pytest.mark.slow) for x in ("dsa", "gdn", "gdn2")),
     ],
 )
 def test_the_demo_learns(attention, seed, tmp_path):

@@ -2,20 +2,42 @@
 
 import argparse
 import random
+from functools import partial
 from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    DeepseekV3Config,
+    DeepseekV32Config,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+    Qwen3_5TextConfig,
+)
+
+from mcore_trainer.models.gdn2 import GDN2Config
 
 SYMBOLS = [*"0123456789", "=", "<eos>"]
 HELD_OUT = 200
-# A prompt and its answer have 7 tokens, of which sparse attention sees 4.
-MODELS = {
-    "mla": ("deepseek_v3", {}),
-    "dsa": ("deepseek_v32", {"index_topk": 4, "index_n_heads": 16, "index_head_dim": 32}),
+MLA = {
+    **{"q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 2},
+    **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16},
+}
+# A prompt and its answer have 7 tokens, of which sparse attention sees 5.
+DSA = MLA | {"index_topk": 5, "index_n_heads": 16, "index_head_dim": 32}
+GDN = {
+    **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+}
+CONFIGS = {
+    "mla": partial(DeepseekV3Config, **MLA),
+    "dsa": partial(DeepseekV32Config, **DSA),
+    "gdn": partial(Qwen3_5TextConfig, **GDN),
+    "gdn2": partial(GDN2Config, **GDN),
 }
 
 
@@ -29,29 +51,21 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def make_model(attention: str) -> PreTrainedModel:
-    model_type, fields = MODELS[attention]
-    config = AutoConfig.for_model(
-        model_type,
-        **fields,
+def make_model(attention: str) -> PreTrainedModel | GDN2Config:
+    """For GDN2, only a config: the trainer draws its weights."""
+    config = CONFIGS[attention](
         vocab_size=len(SYMBOLS),
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,
-        first_k_dense_replace=2,
         num_attention_heads=4,
         num_key_value_heads=4,
-        q_lora_rank=32,
-        kv_lora_rank=32,
-        qk_nope_head_dim=16,
-        qk_rope_head_dim=16,
-        v_head_dim=16,
         rope_parameters={"rope_type": "default", "rope_theta": 10.0},
         initializer_range=0.06,
         bos_token_id=None,
         eos_token_id=SYMBOLS.index("<eos>"),
     )
-    return AutoModelForCausalLM.from_config(config)
+    return config if attention == "gdn2" else AutoModelForCausalLM.from_config(config)
 
 
 def make_row(digits: str) -> dict[str, object]:
@@ -66,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--attention", choices=MODELS, default="mla")
+    parser.add_argument("--attention", choices=CONFIGS, default="mla")
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)

@@ -6,7 +6,8 @@ import inspect
 import pytest
 import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 from transformers.models.qwen3_next import modeling_qwen3_next
@@ -144,12 +145,36 @@ def save_tiny(name, folder, spread=0.15, **changes):
     return folder
 
 
-def oracle(folder):
+def save_multimodal(name, folder, stacked=False):
+    """As Qwen3.5 is published: with a vision tower, and a multi-token prediction layer."""
+    text = tiny_config(name)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
+    fields = {"vision_config": vision, "tie_word_embeddings": text.tie_word_embeddings}
+    config = AutoConfig.for_model(name, text_config=text.to_dict(), **fields)
+    model = randomize(AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder)
+    tensors = {"mtp.layers.0.mlp.up_proj.weight": torch.randn(32, 64)}
+    for key, x in model.state_dict().items():
+        start, _, kind = key.rpartition(".experts.")
+        if start and not stacked:
+            for number, expert in enumerate(x):
+                names = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+                for part, rows in zip(names, expert.chunk(len(names)), strict=True):
+                    tensors[f"{start}.experts.{number}.{part}.weight"] = rows.clone()
+        elif key != "lm_head.weight" or not text.tie_word_embeddings:
+            tensors[key] = x
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "preprocessor_config.json").write_text("{}")
+    return folder
+
+
+def oracle(folder, kind=AutoModelForCausalLM):
     for module in (modeling_qwen3_next, modeling_qwen3_5, modeling_qwen3_5_moe):
         for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
             setattr(module, name, inspect.unwrap(getattr(module, name)))  # Never fla's kernels.
     is_gdn2 = '"gdn2"' in (folder / "config.json").read_text()
-    return (GDN2ForCausalLM if is_gdn2 else AutoModelForCausalLM).from_pretrained(
+    return (GDN2ForCausalLM if is_gdn2 else kind).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 

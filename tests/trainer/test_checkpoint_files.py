@@ -40,7 +40,7 @@ def altered(checkpoint, tmp_path):
         ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"attention_bias": True}, "attention_bias=True"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"name": "qwen2", "layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
     ],

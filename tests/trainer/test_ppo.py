@@ -78,6 +78,30 @@ def test_ppo_steps_move_actor_and_critic_but_not_the_reference(name, dtype, job_
         assert not any("expert_bias" in key or "indexer" in key for key in moved)
 
 
+@pytest.mark.parametrize("name", available("mla_moe", "qwen3_5"))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_lora_trains_only_adapters_and_rollouts_follow(name, dtype, job_on):
+    lora = [f"{x}.model.lora_rank=2" for x in ("actor_rollout_ref", "critic")]
+    settings = [f"{ACTOR}.{x}" for x in ("use_kl_loss=true", f"megatron.dtype={dtype}")]
+    job, worker, ppo = job_on(name, *lora, *settings, "critic.model.target_modules=[o_proj]")
+    before = {role: weights_of(worker, role) for role in worker.learners}
+    steps = [ppo.step(number, job.prompts[:8]) for number in (1, 2)]
+    assert steps[1]["actor/kl_loss"] > 0
+    if dtype == "float32":
+        assert steps[1]["training/rollout_log_probs_diff_max"] < 1e-4
+    for role in ("actor", "critic"):
+        learner = worker.learners[role]
+        groups = learner.optimizer.megatron.param_groups
+        head = 64 * (role == "critic")
+        size = sum(x.numel() for x in learner.model.adapter.parameters()) + head
+        assert sum(x.numel() for group in groups for x in group["params"]) == size
+        moved = {
+            key for key, x in weights_of(worker, role).items() if not x.equal(before[role][key])
+        }
+        assert any("linear_proj" in key for key in moved)
+        assert not any(word in key for key in moved for word in ("norm", "embedding", "router"))
+
+
 @pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
 @pytest.mark.parametrize("role", ["actor", "critic"])
 def test_gradients_do_not_depend_on_the_micro_batch_split(name, role, job_on, monkeypatch):

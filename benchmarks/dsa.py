@@ -16,8 +16,7 @@ import torch.nn.functional as F
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
 from megatron.core.transformer.experimental_attention_variant import dsa
 from megatron.core.transformer.spec_utils import build_module
-from mla_core import PACKS
-from timing import difference, measure, random, skipping
+from timing import PACKS, difference, measure, random, skipping
 
 import mcore_compat
 import mcore_trainer

@@ -1,6 +1,6 @@
 """Gated DeltaNet: a layer against stock, its recurrence against fla, decoding against transformers.
 
-Needs a GPU, Megatron-Core 0.20+, Transformer Engine and, for stock to start at all, fla-core 0.5.
+Needs a GPU, Megatron-Core 0.20+, Transformer Engine and fla-core.
 """
 
 import tempfile
@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import mcore_compat
 import mcore_trainer
-from mcore_compat.fla import fla_function
+from mcore_compat.fla import fla_function, miscompiled_on_hopper
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
 
@@ -75,7 +75,7 @@ def layer_row(ours: Any, stock: Any, lengths: list[int]) -> str:
 
 
 def recurrence_row(lengths: list[int]) -> str:
-    """On Hopper with Triton 3.4 to 3.7.0, `chunk_kda` is the fla kernel that can train GDN."""
+    """The bare kernel is `chunk_kda`, on gates already broadcast, where fla's GDN cannot train."""
     q, k, v, grad = (random(1, sum(lengths), HEADS, WIDTH) for _ in range(4))
     q, k = (F.normalize(x.detach(), dim=-1).requires_grad_() for x in (q, k))
     g, beta = ((sign * torch.rand(q.shape[:3], device="cuda")).requires_grad_() for sign in (-1, 1))
@@ -86,8 +86,9 @@ def recurrence_row(lengths: list[int]) -> str:
         return kernel(q, k, v, decay, beta, cu_seqlens=boundaries)[0]
 
     ours = partial(run, mcore_compat.gdn_attribute("chunk_gated_delta_rule"), g)
+    name, decay = ("chunk_kda", wide) if miscompiled_on_hopper() else ("chunk_gated_delta_rule", g)
     bare, _ = measure(
-        partial(step, partial(run, fla_function("chunk_kda"), wide), [q, k, v, wide, beta], grad)
+        partial(step, partial(run, fla_function(name), decay), [q, k, v, decay, beta], grad)
     )
     both, _ = measure(partial(step, ours, [q, k, v, g, beta], grad))
     with torch.no_grad():
@@ -129,7 +130,7 @@ def main() -> None:
     print("\n| Pack | Stock, one sequence at a time | Ours | Speed-up | Difference |")
     for name in ("RL", "long"):
         print(f"| {name} | {layer_row(ours, stock, PACKS[name])} |", flush=True)
-    print("\n| Pack | Bare chunk_kda | Ours | Ratio | Bare GDN forward | Our forward |")
+    print("\n| Pack | Bare kernel | Ours | Ratio | Bare GDN forward | Our forward |")
     for name, lengths in PACKS.items():
         print(f"| {name} | {recurrence_row(lengths)} |", flush=True)
     print(f"\n| transformers | Ours | Speed-up |\n| {decoding_row()} |")

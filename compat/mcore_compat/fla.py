@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -35,6 +36,14 @@ def fla_function(name: str) -> Callable[..., Any] | None:
     return None
 
 
-def triton_miscompiles() -> bool:
-    """Whether this Triton compiles fla's GDN backward pass wrongly for Hopper GPUs."""
-    return in_range(import_module("triton").__version__, ">=3.4,<3.7.1")
+def miscompiled_on_hopper() -> bool:
+    """Whether fla's GDN backward pass calls a kernel that this Triton compiles wrongly."""
+    if fla_function("chunk_gated_delta_rule") is None:
+        return False
+    modules = [
+        x
+        for name, x in list(sys.modules.items())
+        if name.startswith("fla.ops.gated_delta_rule.chunk")
+    ]
+    uses_it = any(hasattr(module, "chunk_bwd_dqkwg") for module in modules)
+    return uses_it and in_range(import_module("triton").__version__, ">=3.4,<3.7.1")

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from mcore_compat.kernels import log_probs
 from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
+from mcore_compat.kernels.dsa.masked_triton import MaskedAttention
 from mcore_compat.kernels.experts import ExpertWeights, grouped_linear, mix_experts
 from mcore_compat.kernels.paged_attention import PAGE, Pages, paged_attention
 from mcore_compat.kernels.pointwise import rms_norm, swiglu
@@ -187,6 +188,21 @@ def test_varlen_attention_equals_a_masked_softmax(groups, key, value, causal, dt
     (expected * weights).sum().backward()
     for x, y in zip(ours, theirs, strict=True):
         check(x.grad, y.grad)
+
+
+def test_the_causal_kernel_for_narrow_values(dtype):
+    boundaries = torch.tensor([0, 5, 135, 136, 136, 170]).int()
+    *ours, grad = (torch.randn(170, 2, x, dtype=dtype) for x in (192, 192, 128, 128))
+    theirs = [x.requires_grad_() for x in fp32(*ours)]
+    expected = varlen_attention(*theirs, boundaries, 130, scale=0.1)
+    actual = MaskedAttention.apply(*(x.requires_grad_() for x in ours), boundaries, 0.1)
+    check(actual.detach(), expected.detach())
+    grads = (
+        torch.autograd.grad(actual, ours, grad),
+        torch.autograd.grad(expected, theirs, grad.float()),
+    )
+    for pair in zip(*grads, strict=True):
+        check(*pair)
 
 
 @pytest.mark.gpu

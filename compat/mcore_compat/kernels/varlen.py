@@ -1,16 +1,19 @@
-"""Attention within each sequence of a pack, on PyTorch's own kernels."""
+"""Attention within each sequence of a pack, on PyTorch's own kernels wherever they fit."""
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .hardware import takes_large_tiles
+
+_HAS_TRITON = find_spec("triton") is not None
 _FLASH_MAX_WIDTH = 256
-_LONG = 2048  # Above this, not padding V repays a launch of cuDNN for each sequence.
-_ALONE = 1536  # Once a pack is split anyway, so does this length.
+_LONG = 2048  # Above this, a sequence repays a launch of cuDNN for it alone.
 _LENGTH_STEP = 512  # cuDNN builds a plan for each shape, so lengths are rounded up.
 
 
@@ -50,6 +53,17 @@ def _flash(
     dropout: float,
 ) -> torch.Tensor:
     width = value.shape[-1]
+    if (
+        causal
+        and not dropout
+        and _is_mla(query, key, value)
+        and takes_large_tiles(query)
+        and _HAS_TRITON
+    ):
+        from .dsa.masked_triton import MaskedAttention  # Unlike PyTorch's, it needs no padding.
+
+        tensors = (x.contiguous() for x in (query, key, value))
+        return MaskedAttention.apply(*tensors, boundaries.int(), scale)
     if width < query.shape[-1]:
         value = F.pad(value, (0, query.shape[-1] - width))
     boundaries = boundaries.int()
@@ -75,10 +89,13 @@ def _flash_fits(query: torch.Tensor, value: torch.Tensor) -> bool:
     )
 
 
+def _is_mla(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    return (query.shape[-1], value.shape[-1]) == (192, 128) and query.shape == key.shape
+
+
 def _cudnn_is_faster(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
     return (
-        (query.shape[-1], value.shape[-1]) == (192, 128)
-        and query.shape == key.shape
+        _is_mla(query, key, value)
         and torch.cuda.get_device_capability(query.device) >= (9, 0)
         and torch.backends.cuda.cudnn_sdp_enabled()
         and (torch.backends.cudnn.version() or 0) >= 91100
@@ -98,7 +115,7 @@ def _long_ones_apart(
     """Causal attention: cuDNN for each long sequence, FlashAttention for the runs between."""
     runs: list[list[int]] = []
     for length in filter(None, boundaries.diff().tolist()):
-        if runs and max(length, runs[-1][0]) < _ALONE:
+        if runs and max(length, runs[-1][0]) <= _LONG:
             runs[-1].append(length)
         else:
             runs.append([length])
@@ -107,7 +124,7 @@ def _long_ones_apart(
     outputs = []
     parts = (x.split([sum(run) for run in runs]) for x in (query, key, value))
     for run, *tensors in zip(runs, *parts, strict=True):
-        if run[0] < _ALONE:
+        if run[0] <= _LONG:
             within = torch.tensor([0, *accumulate(run)]).to(query.device, non_blocking=True)
             outputs.append(_flash(*tensors, within, max(run), scale, True, dropout))
             continue

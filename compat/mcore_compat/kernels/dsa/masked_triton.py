@@ -2,11 +2,15 @@
 
 Gathering would read such keys once per query, so whole tiles are computed and masked. Only one
 chunk of queries has its mask at a time. A key row is MAIN columns, a power of two, and then REST.
+
+With no mask, the same kernels do causal attention: `starts` and `ends` then bound each token's
+sequence, and one launch takes the whole pack.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,10 +29,35 @@ _VARYING = ["rows", "keys"]
 
 @triton.jit
 def _key_range(
-    starts_ptr: tl.tensor, ends_ptr: tl.tensor, row: tl.tensor, real: tl.tensor, STEP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    low = tl.min(tl.load(starts_ptr + row, mask=real, other=2**30))
-    return low // STEP * STEP, tl.max(tl.load(ends_ptr + row, mask=real, other=0))
+    starts_ptr: tl.tensor,
+    ends_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's first key, and the range of key tiles that the rows need."""
+    starts = tl.load(starts_ptr + row, mask=real, other=2**30)
+    ends = tl.where(real, row + 1, 0) if mask_ptr is None else tl.load(ends_ptr + row, real, 0)
+    return starts, tl.min(starts) // STEP * STEP, tl.max(ends)
+
+
+@triton.jit
+def _chosen(
+    mask_ptr: tl.tensor,
+    mask_stride: tl.tensor,
+    starts: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    key: tl.tensor,
+) -> tl.tensor:
+    if mask_ptr is None:
+        chosen = (key[None, :] >= starts[:, None]) & (key[None, :] <= row[:, None])
+    else:
+        chosen = (
+            tl.load(mask_ptr + row[:, None] * mask_stride + key[None, :], real[:, None], 0) != 0
+        )
+    return chosen
 
 
 @triton.jit
@@ -72,7 +101,7 @@ def _forward_kernel(
     peak = tl.full([BLOCK_ROWS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     out = tl.zeros([BLOCK_ROWS, BLOCK_VALUE], tl.float32)
-    low, high = _key_range(starts_ptr, ends_ptr, row, real, BLOCK_KEYS)
+    starts, low, high = _key_range(starts_ptr, ends_ptr, mask_ptr, row, real, BLOCK_KEYS)
     for start in range(low, high, BLOCK_KEYS):
         key = tl.multiple_of(start, BLOCK_KEYS) + tl.arange(0, BLOCK_KEYS)
         at = key.to(tl.int64) * HEADS + tl.program_id(1)
@@ -80,8 +109,8 @@ def _forward_kernel(
         logits = dot(query_main, tl.trans(key_main))
         if WIDTH > MAIN:
             logits = dot(query_rest, tl.trans(key_rest), logits)
-        chosen = tl.load(mask_ptr + row[:, None] * mask_stride + key[None, :], real[:, None], 0)
-        logits = tl.where(chosen != 0, logits * (scale * _LOG2_E), float("-inf"))
+        chosen = _chosen(mask_ptr, mask_stride, starts, row, real, key)
+        logits = tl.where(chosen, logits * (scale * _LOG2_E), float("-inf"))
         new_peak = tl.maximum(peak, tl.max(logits, axis=1))
         weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, axis=1)
@@ -130,7 +159,7 @@ def _query_grad_kernel(
     log_sum = tl.load(log_sum_ptr + head, mask=real, other=0.0)
     grad_main = tl.zeros([BLOCK_ROWS, MAIN], tl.float32)
     grad_rest = tl.zeros([BLOCK_ROWS, BLOCK_REST], tl.float32)
-    low, high = _key_range(starts_ptr, ends_ptr, row, real, BLOCK_KEYS)
+    starts, low, high = _key_range(starts_ptr, ends_ptr, mask_ptr, row, real, BLOCK_KEYS)
     for start in range(low, high, BLOCK_KEYS):
         key = tl.multiple_of(start, BLOCK_KEYS) + tl.arange(0, BLOCK_KEYS)
         at = key.to(tl.int64) * HEADS + tl.program_id(1)
@@ -139,8 +168,8 @@ def _query_grad_kernel(
         logits = dot(query_main, tl.trans(key_main))
         if WIDTH > MAIN:
             logits = dot(query_rest, tl.trans(key_rest), logits)
-        chosen = tl.load(mask_ptr + row[:, None] * mask_stride + key[None, :], real[:, None], 0)
-        weights = tl.where(chosen != 0, tl.exp2(logits * (scale * _LOG2_E) - log_sum[:, None]), 0.0)
+        chosen = _chosen(mask_ptr, mask_stride, starts, row, real, key)
+        weights = tl.where(chosen, tl.exp2(logits * (scale * _LOG2_E) - log_sum[:, None]), 0.0)
         logit_grad = weights * (dot(out_grad, tl.trans(value)) - mean[:, None])
         grad_main = dot(logit_grad, key_main, grad_main)
         if WIDTH > MAIN:
@@ -150,8 +179,12 @@ def _query_grad_kernel(
 
 
 @triton.jit
-def _add_tile(rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor) -> None:
-    store_tile(rows, real, WIDTH, tile + load_tile(rows, real, WIDTH, tile.shape[1]))
+def _put_tile(
+    rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor, ADD: tl.constexpr
+) -> None:
+    if ADD:
+        tile += load_tile(rows, real, WIDTH, tile.shape[1])
+    store_tile(rows, real, WIDTH, tile)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -180,16 +213,21 @@ def _key_grad_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """Adds what this chunk of queries gives to a tile of keys and values."""
+    """What this chunk of queries gives to a tile of keys and values."""
     first = tl.program_id(0) * BLOCK_KEYS
-    every = tl.arange(0, _MAX_ROWS)
-    reaches = tl.load(starts_ptr + every, mask=every < rows, other=2**30) < first + BLOCK_KEYS
-    reaches &= tl.load(ends_ptr + every, mask=every < rows, other=0) > first
-    low, high = tl.min(tl.where(reaches, every, rows)), tl.max(tl.where(reaches, every + 1, 0))
-    if low >= high:
-        return
     key = first + tl.arange(0, BLOCK_KEYS)
     known, at = key < keys, key.to(tl.int64) * HEADS + tl.program_id(1)
+    MASKED: tl.constexpr = mask_ptr is not None
+    if MASKED:
+        every = tl.arange(0, _MAX_ROWS)
+        reaches = tl.load(starts_ptr + every, mask=every < rows, other=2**30) < first + BLOCK_KEYS
+        reaches &= tl.load(ends_ptr + every, mask=every < rows, other=0) > first
+        low, high = tl.min(tl.where(reaches, every, rows)), tl.max(tl.where(reaches, every + 1, 0))
+    else:
+        ends = tl.load(ends_ptr + key, mask=known, other=0)
+        low, high = first, tl.max(ends)
+    if low >= high:
+        return
     key_main, key_rest = _load_halves(key_ptr + at * WIDTH, known, WIDTH, MAIN, BLOCK_REST)
     value = load_tile(value_ptr + at * VALUE, known, VALUE, BLOCK_VALUE)
     grad_main = tl.zeros([BLOCK_KEYS, MAIN], tl.float32)
@@ -205,16 +243,21 @@ def _key_grad_kernel(
         logits = dot(key_main, tl.trans(main))
         if WIDTH > MAIN:
             logits = dot(key_rest, tl.trans(rest), logits)
-        chosen = tl.load(mask_ptr + row[None, :] * mask_stride + key[:, None], real[None, :], 0)
-        weights = tl.where(chosen != 0, tl.exp2(logits * (scale * _LOG2_E) - log_sum[None, :]), 0.0)
+        if MASKED:
+            chosen = (
+                tl.load(mask_ptr + row[None, :] * mask_stride + key[:, None], real[None, :], 0) != 0
+            )
+        else:
+            chosen = (row[None, :] >= key[:, None]) & (row[None, :] < ends[:, None])
+        weights = tl.where(chosen, tl.exp2(logits * (scale * _LOG2_E) - log_sum[None, :]), 0.0)
         value_grad = dot(weights, out_grad, value_grad)
         logit_grad = weights * (dot(value, tl.trans(out_grad)) - mean[None, :])
         grad_main = dot(logit_grad, main, grad_main)
         if WIDTH > MAIN:
             grad_rest = dot(logit_grad, rest, grad_rest)
-    _add_tile(key_grad_ptr + at * WIDTH, known, WIDTH, grad_main * scale)
-    _add_tile(key_grad_ptr + at * WIDTH + MAIN, known, WIDTH - MAIN, grad_rest * scale)
-    _add_tile(value_grad_ptr + at * VALUE, known, VALUE, value_grad)
+    _put_tile(key_grad_ptr + at * WIDTH, known, WIDTH, grad_main * scale, MASKED)
+    _put_tile(key_grad_ptr + at * WIDTH + MAIN, known, WIDTH - MAIN, grad_rest * scale, MASKED)
+    _put_tile(value_grad_ptr + at * VALUE, known, VALUE, value_grad, MASKED)
 
 
 # Rows, keys, warps and stages, by the bytes of a key and its value.
@@ -247,6 +290,12 @@ def _chunks(
 ) -> Iterator[tuple[slice, int, tuple[Any, ...]]]:
     """Each run of queries, its length, and the arguments that all three kernels end with."""
     keys = len(key)
+    if selection.dim() == 1:
+        tokens = torch.arange(keys, device=key.device, dtype=selection.dtype)
+        following = torch.searchsorted(selection, tokens, right=True)
+        bounds = selection[following - 1], selection[following]
+        yield slice(None), keys, (*bounds, None, key, value, scale, keys, keys, 0)
+        return
     window = slice(0, keys + -keys % _KEY_ALIGNMENT)
     rows = max(1, min(_MAX_ROWS.value, CHUNK_ELEMENTS[key.device.type] // keys // 128 * 128))
     for start in range(0, len(selection), rows):
@@ -257,6 +306,8 @@ def _chunks(
 
 
 class MaskedAttention(torch.autograd.Function):
+    """`selection` has each query's keys. For causal attention, it is a pack's int32 boundaries."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -282,7 +333,8 @@ class MaskedAttention(torch.autograd.Function):
     def backward(ctx: Any, out_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, out, log_sum, selection = ctx.saved_tensors
         query_grad, mean = torch.empty_like(query), torch.empty_like(log_sum)
-        grads = [torch.zeros_like(x, dtype=torch.float32) for x in (key, value)]
+        summed = partial(torch.zeros_like, dtype=torch.float32)
+        grads = [(summed if selection.dim() == 2 else torch.empty_like)(x) for x in (key, value)]
         for_queries, for_keys = _options("query", key, value), _options("key", key, value)
         for run, rows, shared in _chunks(key, value, selection, ctx.scale):
             by_row = query[run], out_grad[run].contiguous(), log_sum[run], mean[run]

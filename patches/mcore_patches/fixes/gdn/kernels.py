@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from mcore_compat.fla import HOMES, fla_function, triton_miscompiles
+from mcore_compat.fla import HOMES, fla_function, miscompiled_on_hopper
 from mcore_compat.gdn.layout import GDN, gdn_attribute, gdn_modules
 
 from ...engine import Edits, Gate, Patch
@@ -53,7 +53,7 @@ def _avoid_backward(
 
 
 def _may_be_miscompiled(module: ModuleType) -> bool:
-    return gdn_attribute(_RULE) is not None and triton_miscompiles()
+    return gdn_attribute(_RULE) is not None and miscompiled_on_hopper()
 
 
 def _install_hopper(module: ModuleType, edits: Edits) -> None:
@@ -86,7 +86,7 @@ PATCHES = (
         reason="On Hopper with Triton 3.4 to 3.7.0, fla's GDN backward pass is wrong, or raises.",
         install=_install_hopper,
         upstream="https://github.com/fla-org/flash-linear-attention/issues/640",
-        needs=("a Hopper GPU", "fla-core", "Triton 3.4 to 3.7.0"),
+        needs=("a Hopper GPU", "fla-core 0.4 or 0.5", "Triton 3.4 to 3.7.0"),
         layer="GatedDeltaNet",
     ),
     Patch(

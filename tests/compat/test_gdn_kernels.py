@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from mcore_compat.kernels.gdn import chunked
-from mcore_compat.kernels.gdn.decoding import Gates, Runs, convolve, recur
+from mcore_compat.kernels.gdn.decoding import Gates, Runs, convolve, recur, recur_long
 from support.kernels import check, fp32
 from support.recurrence import recurrence, unit
 
@@ -46,9 +46,12 @@ def test_the_convolution_stays_within_each_sequence():
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
-@pytest.mark.parametrize(("key_width", "value_width"), [(128, 128), (12, 20)])
-def test_prefill_and_then_decoding(per_channel, key_width, value_width, dtype):
-    keys, values, lengths = 2 * key_width, 4 * value_width, [1, 11, 2]
+@pytest.mark.parametrize(
+    ("key_width", "value_width", "long"),
+    [(128, 128, False), (12, 20, False), pytest.param(128, 128, True, marks=pytest.mark.gpu)],
+)
+def test_prefill_and_then_decoding(per_channel, key_width, value_width, long, dtype):
+    keys, values, lengths = 2 * key_width, 4 * value_width, [1, 1100 if long else 11, 2]
     row = 2 * keys + 2 * values + (2 * keys + values if per_channel else 8)
     sizes = (2, keys) if per_channel else (4, 4)
     gates = Gates(*map(torch.randn, (*sizes, value_width)), 1e-3, 2, per_channel)
@@ -64,5 +67,6 @@ def test_prefill_and_then_decoding(per_channel, key_width, value_width, dtype):
         qkv = convolve.triton(projected, taps, ring, runs)
         check(qkv, convolve.reference(*fp32(projected, taps), ring32, runs))
         expected = recur.reference(*fp32(qkv, projected), gates, states32, runs)
-        check(recur.triton(qkv, projected, gates, states, runs), expected)
-        check(states, states32)
+        advance = recur_long if long and runs is calls[0] else recur.triton
+        check(advance(qkv, projected, gates, states, runs), expected)
+        check(states[slots].to(dtype if long else torch.float32), states32[slots])

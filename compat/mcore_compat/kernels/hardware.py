@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 
@@ -9,4 +11,5 @@ def takes_large_tiles(x: torch.Tensor) -> bool:
     """Whether `x` is in half precision, on a GPU with Hopper's shared memory."""
     if not x.is_cuda or x.element_size() != 2:
         return False
-    return torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin >= 227 * 1024
+    properties: Any = torch.cuda.get_device_properties(x.device)
+    return properties.shared_memory_per_block_optin >= 227 * 1024

@@ -123,19 +123,17 @@ def _long_ones_apart(
         return _flash(query, key, value, boundaries, _LONG, scale, True, dropout)
     outputs = []
     parts = (x.split([sum(run) for run in runs]) for x in (query, key, value))
-    for run, *tensors in zip(runs, *parts, strict=True):
+    for run, q, k, v in zip(runs, *parts, strict=True):
         if run[0] <= _LONG:
             within = torch.tensor([0, *accumulate(run)]).to(query.device, non_blocking=True)
-            outputs.append(_flash(*tensors, within, max(run), scale, True, dropout))
+            outputs.append(_flash(q, k, v, within, max(run), scale, True, dropout))
             continue
         if extra := -run[0] % _LENGTH_STEP:
-            tensors = [F.pad(x, (0, 0, 0, 0, 0, extra)) for x in tensors]
+            q, k, v = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (q, k, v))
+        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], True):
             output = F.scaled_dot_product_attention(
-                *(x[None].transpose(1, 2) for x in tensors),
-                dropout_p=dropout,
-                is_causal=True,
-                scale=scale,
+                q, k, v, dropout_p=dropout, is_causal=True, scale=scale
             )
         output = output.transpose(1, 2).squeeze(0)
         outputs.append(output[: run[0]] if extra else output)

@@ -87,7 +87,8 @@ def quantize_folder(folder: Path) -> None:
     with safe_open(folder / SCALES, framework="pt") as file:
         metadata = file.metadata()
     form = BlockFP8(metadata["config"], load_file(folder / SCALES), json.loads(metadata["dtypes"]))
-    homes, size = {}, 0
+    homes: dict[str, str] = {}
+    size = 0
     for shard in sorted(folder.glob("model*.safetensors")):
         tensors = {k: v for x in load_file(shard).items() for k, v in form.encode(*x).items()}
         mode = shard.stat().st_mode

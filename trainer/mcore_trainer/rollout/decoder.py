@@ -86,7 +86,7 @@ class Decoder:
                 visible = layer.indexer(x, next(cache), at, context)
             if isinstance(layer.attention, GDN):
                 assert runs is not None
-                x = layer.attention(x, next(state), next(state), runs)
+                x = layer.attention(x, next(state), next(state), runs, context)
             else:
                 x = layer.attention(x, next(cache), at, visible)
             x = layer.mlp(self._norm(residual, layer.mlp_norm, add=x))

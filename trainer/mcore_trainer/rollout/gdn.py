@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from mcore_compat import gdn_variant
-from mcore_compat.kernels.gdn.decoding import Gates, Runs, convolve, recur
+from mcore_compat.kernels.gdn.decoding import Gates, Runs, convolve, recur, recur_long
 
-from .blocks import Weights
+from .blocks import Prompts, Weights
+
+_LONG = 1024  # From this length on, walking a prompt token by token is the slower way.
 
 
 class GDN:
@@ -33,9 +35,12 @@ class GDN:
         ]
 
     def __call__(
-        self, x: torch.Tensor, ring: torch.Tensor, states: torch.Tensor, runs: Runs
+        self, x: torch.Tensor, ring: torch.Tensor, states: torch.Tensor, runs: Runs, context: object
     ) -> torch.Tensor:
         parts = [F.linear(x, weight) for weight in self._inward]
         projected = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         qkv = convolve(projected, self._taps, ring, runs)
-        return F.linear(recur(qkv, projected, self._gates, states, runs), self._outward)
+        advance = (
+            recur_long if isinstance(context, Prompts) and context.max_length >= _LONG else recur
+        )
+        return F.linear(advance(qkv, projected, self._gates, states, runs), self._outward)

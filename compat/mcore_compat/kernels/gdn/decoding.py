@@ -6,6 +6,7 @@ decay, erase and write features. A call has whole prompts, or else one token for
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from ...fla import fla_function
 from ..twin import Twin
 from . import chunked
 
@@ -105,12 +107,44 @@ def _recur(
     qkv: torch.Tensor, projected: torch.Tensor, gates: Gates, states: torch.Tensor, runs: Runs
 ) -> torch.Tensor:
     """Advance the fp32 `[slots, heads, key width, value width]` states; give the gated output."""
+    return _in_chunks(chunked.delta_rule, qkv, projected, gates, states, runs)
+
+
+def recur_long(
+    qkv: torch.Tensor, projected: torch.Tensor, gates: Gates, states: torch.Tensor, runs: Runs
+) -> torch.Tensor:
+    """`recur` for long prompts: where fla's kernels can run, they take many tokens at once."""
+    kernel = fla_function("chunk_gdn2" if gates.per_channel else "chunk_gated_delta_rule")
+    if kernel is None or not qkv.is_cuda or qkv.element_size() != 2:
+        return recur(qkv, projected, gates, states, runs)
+
+    def rule(*inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        query, key, value, decay, erase, write, boundaries, _ = inputs
+        heads = [x[None].to(qkv.dtype) for x in (query, key, value)]
+        steps = [decay[None], erase[None].to(qkv.dtype), write[None].to(qkv.dtype)]
+        steps = steps if gates.per_channel else [x.squeeze(-1) for x in steps[:2]]
+        output, last = kernel(
+            *heads, *steps, scale=1.0, output_final_state=True, cu_seqlens=boundaries
+        )
+        return output[0].float(), last
+
+    return _in_chunks(rule, qkv, projected, gates, states, runs)
+
+
+def _in_chunks(
+    rule: Callable[..., tuple[torch.Tensor, torch.Tensor]],
+    qkv: torch.Tensor,
+    projected: torch.Tensor,
+    gates: Gates,
+    states: torch.Tensor,
+    runs: Runs,
+) -> torch.Tensor:
     _, heads, key_width, value_width = states.shape
     keys, values = gates.key_heads * key_width, heads * value_width
 
     def per_head(x: torch.Tensor, width: int) -> torch.Tensor:
         x = x.float().unflatten(1, (-1, width))
-        return x.repeat_interleave(heads // x.shape[1], dim=1)
+        return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
 
     query, key, value = qkv.split([keys, keys, values], dim=1)
     query, key = (chunked.l2norm(per_head(x, key_width)) for x in (query, key))
@@ -125,7 +159,7 @@ def _recur(
         rate + gates.dt_bias
     )
     fresh = runs.positions[runs.boundaries[:-1]] == 0
-    output, states[runs.slots] = chunked.delta_rule(
+    output, states[runs.slots] = rule(
         *(query * key_width**-0.5, key, per_head(value, value_width), per_head(decay, widths[0])),
         *(per_head(erase.sigmoid(), widths[0]), per_head(write.sigmoid(), widths[1])),
         *(runs.boundaries, states[runs.slots].masked_fill(fresh[:, None, None, None], 0)),
@@ -218,6 +252,7 @@ def _recur_triton(
     _recur_kernel[len(runs.slots), heads](
         *(qkv, projected, *gates, states, *runs, out, projected.shape[1], heads, *widths, *blocks),
         num_warps=min(max(blocks[0] * blocks[1] // 2048, 1), 16),
+        maxnreg=None if gates.per_channel else 128,  # So that two programs share a multiprocessor.
     )
     return out
 

@@ -65,7 +65,7 @@ def _absorbed(
         or not _is_short(core, hidden_states, kw.get("packed_seq_params"), _EXPAND_UP_TO)
     ):
         return stock(self, hidden_states, *args, **kw)
-    projected = []
+    projected: list[Any] = []
 
     def expand(_: Any, tensors: tuple[Any, Any], options: dict[str, Any]) -> Any:
         (absorbed, latent), rank = tensors, config.kv_lora_rank

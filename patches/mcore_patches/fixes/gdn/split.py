@@ -11,6 +11,7 @@ from typing import Any
 from mcore_compat.gdn.layout import GDN, gdn_class
 
 from ...engine import Edits, Gate, Patch
+from ..source import upstream
 
 
 def _init(stock: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,6 +65,6 @@ PATCHES = (
         gate=Gate(">=0.16", lambda module: hasattr(module, "GatedDeltaNet")),
         reason="GDN's fused input projection cannot keep beta and alpha out of FP8.",
         install=_install,
-        upstream="https://github.com/modelscope/mcore-bridge/pull/30",
+        upstream=upstream("0.16.1", GDN),
     ),
 )

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import psutil
 import pytest
+from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -22,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mcore_trainer.cli import main
 from mcore_trainer.config import read_config
 from mcore_trainer.run_folder import RunFolder
+from support.fp8 import quantize, tensors_of
 from support.jobs import (
     DEMO,
     TWO_RANKS,
@@ -31,6 +33,7 @@ from support.jobs import (
     train_command,
     user_environment,
 )
+from support.models import oracle, oracle_log_probs, random_sequences
 
 TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
 
@@ -233,3 +236,23 @@ mcore_trainer.load_model("{tmp_path}/out")
 assert "ray" not in sys.modules
 """)
     subprocess.run([*TWO_RANKS, script], check=True, env=user_environment(GLOO_SOCKET_IFNAME="lo"))
+
+
+def test_lora_on_an_fp8_hybrid_from_two_workers_to_peft(demo, checkpoint, tmp_path):
+    fp8, twin = quantize(checkpoint("qwen3_5_moe"), tmp_path)
+    for file in Path(
+        read_config(DEMO / "config.yaml", demo).actor_rollout_ref.model.path
+    ).iterdir():
+        if not (fp8 / file.name).exists():
+            shutil.copy(file, fp8)
+    model = [f"actor_rollout_ref.model.{x}" for x in (f"path={fp8}", "lora_rank=4")]
+    train([*demo, *model, *TWO_ON_CPU, "trainer.total_training_steps=2"], run := tmp_path / "run")
+    assert main(["export", str(run), str(rounded := tmp_path / "rounded")]) == 0
+    assert main(["export", "--full-precision", str(run), str(exact := tmp_path / "exact")]) == 0
+    dtypes = ({k: x.dtype for k, x in tensors_of(folder).items()} for folder in (rounded, fp8))
+    assert next(dtypes) == next(dtypes)
+    (tokens,) = random_sequences(12)
+    adapted = PeftModel.from_pretrained(oracle(twin), rounded / "lora_adapter")
+    merged, before = (oracle_log_probs(oracle(x), tokens) for x in (exact, twin))
+    assert_close(oracle_log_probs(adapted, tokens), merged, atol=1e-4, rtol=1e-4)
+    assert not merged.allclose(before, atol=1e-3)

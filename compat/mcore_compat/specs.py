@@ -88,7 +88,7 @@ def transformer_config(
     config = kind(**{**defaults, **fields})
     if is_sparse(config):
         vars(config).update(backported)
-    if variant:
+    if variant or split:
         config.linear_decoupled_in_proj = split
     if config.fp8:
         check_fp8(config, use_te)

@@ -1,5 +1,6 @@
 """Stock GDN layers under the drop-in import, against transformers and the plain recurrence."""
 
+import subprocess
 from functools import partial
 from importlib import import_module
 
@@ -13,6 +14,7 @@ import mcore_compat
 from mcore_compat.gdn.layout import GDN
 from support.gdn import gdn_layer, layer_outcome
 from support.gradients import oracle_outcome, outcome
+from support.jobs import ROOT, TWO_RANKS, user_environment
 from support.layouts import RECOMPUTE, packed_params
 from support.models import available, needs_gdn, needs_gdn2, random_sequences, save_tiny
 from support.patches import assert_needed, skipping, status_of
@@ -108,6 +110,17 @@ def test_the_causal_conv1d_package_does_not_cross_boundaries(monkeypatch):
     finally:
         with skipping("all"):
             monkeypatch.undo()
+
+
+def test_two_tensor_parallel_ranks_equal_one(tmp_path):
+    layer, files = gdn_layer(), [tmp_path / "state", tmp_path / "expected"]
+    for tensors, file in zip(
+        [layer.named_parameters(), layer_outcome(layer).items()], files, strict=True
+    ):
+        torch.save({name: x.detach().cpu() for name, x in tensors}, file)
+    command = [*TWO_RANKS, "-m", "support.gdn_ranks", *files]
+    environment = user_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    subprocess.run(command, cwd=ROOT / "tests", env=environment, check=True)
 
 
 def test_a_pack_must_end_at_its_last_boundary(device):

@@ -1,11 +1,14 @@
 """GDN's input projection in two parts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.transformer.identity_op import IdentityOp
 from torch.testing import assert_close
 
-from mcore_compat import process_groups
+from mcore_compat import gdn_class, process_groups
 from support.gdn import gdn_layer, layer_outcome
 from support.kernels import relative_error
 from support.models import needs_gdn, needs_gdn2
@@ -63,6 +66,18 @@ def test_sharded_checkpoints_go_from_fused_to_split_and_back_exactly(backend, tm
 def test_without_the_patch_the_option_does_nothing():
     with skipping("gdn_split_projection"):
         assert "in_proj.weight" in weights(gdn_layer(**SPLIT))
+
+
+def test_a_subclass_with_parts_of_its_own_is_left_alone():
+    class Bridged(gdn_class()):
+        def __init__(self, config, submodules, **options):
+            super().__init__(config, replace(submodules, in_proj=IdentityOp), **options)
+            del self.in_proj
+            self.in_proj_qkvz, self.in_proj_ba = torch.nn.Linear(2, 3), torch.nn.Linear(2, 1)
+
+    first, second = (gdn_layer(kind=Bridged, **SPLIT) for _ in range(2))
+    second.load_state_dict(first.state_dict())
+    assert second.in_proj_ba.weight.equal(first.in_proj_ba.weight)
 
 
 @needs_gdn2

@@ -38,7 +38,9 @@ def quantize(source, root, scale_dtype=torch.float32, **settings):
     tensors = {}
     for name, x in tensors_of(source).items():
         if not _QUANTIZED.search(name) or ".visual." in name:
-            tensors[name] = x if name.endswith(("A_log", "_bias")) else x.bfloat16()
+            tensors[name] = (
+                x if name.endswith(("A_log", "_bias", "layernorm.weight")) else x.bfloat16()
+            )
             continue
         scales = torch.zeros(*x.shape[:-2], *next(_blocks(x))[2], dtype=scale_dtype)
         for block, scale, _ in _blocks(x):

@@ -16,13 +16,14 @@ SHAPE = {
 }
 
 
-def gdn_layer(variant="gdn", dtype=torch.float32, use_te=False, **fields):
+def gdn_layer(variant="gdn", dtype=torch.float32, use_te=False, kind=None, **fields):
     from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
 
     fields = SHAPE | {"experimental_attention_variant": variant} | fields
     config = mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **fields)
     spec = specs.get_gated_delta_net_module_spec(config)
     groups = mcore_compat.group_kwargs(spec.module)
+    spec.module = kind or spec.module
     layer = build_module(spec, config, layer_number=1, **groups).to(DEVICE)
     with torch.no_grad():
         layer.A_log.copy_(torch.linspace(-4, 1, len(layer.A_log)))

@@ -51,12 +51,14 @@ def test_a_checkpoint_equals_its_twin_in_transformers(name, split, checkpoint, t
 @each_model
 @each_scale
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_untrained_export_has_the_same_bytes(name, scales, dtype, checkpoint, tmp_path):
+def test_an_untrained_export_has_the_same_bytes(name, scales, dtype, checkpoint, tmp_path, caplog):
     fp8, _ = quantize(checkpoint(name), tmp_path, **scales)
     save_model(load_model(fp8, dtype, linear_decoupled_in_proj=True), out := tmp_path / "out")
     assert as_bytes(out) == as_bytes(fp8)
     assert {x.name for x in out.iterdir()} == {x.name for x in fp8.iterdir()}
-    assert (out / "config.json").read_text() == (fp8 / "config.json").read_text()
+    configs = [json.loads((x / "config.json").read_text()) for x in (out, fp8)]
+    assert configs[0] == configs[1]
+    assert "rounded to FP8" not in caplog.text
 
 
 @needs_gdn
@@ -72,13 +74,14 @@ def test_a_multimodal_one_too_in_shards(stacked, tmp_path, monkeypatch):
 
 @each_scale
 @pytest.mark.parametrize("name", available("mla_moe", "qwen3_5"))
-def test_a_trained_export_is_within_fp8_rounding(name, scales, checkpoint, tmp_path):
+def test_a_trained_export_is_within_fp8_rounding(name, scales, checkpoint, tmp_path, caplog):
     fp8, _ = quantize(checkpoint(name), tmp_path, **scales)
     model = load_model(fp8)
     torch.cat(log_probs(model, random_sequences(30, 20))).sum().backward()
     torch.optim.Adam(model.parameters(), lr=0.03).step()
     save_model(model, tmp_path / "exact", quantize=False)
     save_model(model, tmp_path / "out")
+    assert "rounded to FP8" in caplog.text
     trained, stored, before = (tensors_of(tmp_path / x) for x in ("exact", "out", "fp8"))
     assert {k: x.dtype for k, x in stored.items()} == {k: x.dtype for k, x in before.items()}
     assert any(not x.equal(before[k]) for k, x in stored.items() if k.endswith("_scale_inv"))

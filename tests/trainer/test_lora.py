@@ -64,12 +64,31 @@ def test_a_trained_adapter_gives_pefts_log_probs_and_gradients(name, options, ch
     assert all(weight.grad is None for weight in model.weights().values())
 
 
+def test_updates_far_below_bf16s_steps_reach_the_merged_weights(checkpoint, tmp_path):
+    save_model(load_model(checkpoint("qwen3"), torch.bfloat16), base := tmp_path / "base")
+    model, (tokens,) = load_model(base, torch.bfloat16, **LORA), random_sequences(60)
+    log_probs(model, [tokens])[0].sum().backward()
+    torch.optim.Adam(model.parameters(), lr=2e-4).step()  # Moves a weight by 1/30 of its step.
+    save_model(model, out := tmp_path / "out")
+    peer = PeftModel.from_pretrained(oracle(base), out / "lora_adapter")
+    before, merged, apart = (
+        oracle_log_probs(x, tokens).sum() for x in (oracle(base), oracle(out), peer)
+    )
+    assert ((merged - before) / (apart - before)).item() == pytest.approx(1, abs=0.2)
+    with pytest.raises(InputError, match="holds the adapter's base model"):
+        save_model(model, base)
+
+
 @needs_gdn
 def test_the_adapter_of_a_multimodal_model_fits_it(tmp_path):
     base, (tokens,) = save_multimodal("qwen3_5", tmp_path / "base"), random_sequences(14)
     save_model(model := trained(base), tmp_path)
     whole = oracle(base, AutoModelForImageTextToText)
     peer = PeftModel.from_pretrained(whole, tmp_path / "lora_adapter")
+    assert_close(log_probs(model, [tokens])[0].cpu(), oracle_log_probs(peer, tokens), **TOLERANCE)
+    oracle(base).save_pretrained(text := tmp_path / "text")  # It keeps the nested names.
+    save_model(model := trained(text), tmp_path)
+    peer = PeftModel.from_pretrained(oracle(text), tmp_path / "lora_adapter")
     assert_close(log_probs(model, [tokens])[0].cpu(), oracle_log_probs(peer, tokens), **TOLERANCE)
 
 
@@ -102,6 +121,8 @@ def test_only_the_targets_change(name, options, expected, checkpoint, tmp_path):
         ({"target_modules": ["q_proj", "qproj"]}, r"\['qproj'\] names no linear layer.*q_proj"),
         ({"target_modules": "lm_head"}, "names no linear layer"),
         ({"target_modules": "*_proj"}, r"module pattern '\*_proj'"),
+        ({"target_modules": None}, "names no linear layer"),
+        ({"lora_alpha": 0}, "lora_alpha must be"),
         ({"lora_rank": -1}, "lora_rank must be"),
     ],
 )

@@ -247,8 +247,9 @@ def test_lora_on_an_fp8_hybrid_from_two_workers_to_peft(demo, checkpoint, tmp_pa
             shutil.copy(file, fp8)
     model = [f"actor_rollout_ref.model.{x}" for x in (f"path={fp8}", "lora_rank=4")]
     train([*demo, *model, *TWO_ON_CPU, "trainer.total_training_steps=2"], run := tmp_path / "run")
-    assert main(["export", str(run), str(rounded := tmp_path / "rounded")]) == 0
-    assert main(["export", "--full-precision", str(run), str(exact := tmp_path / "exact")]) == 0
+    rounded, exact = tmp_path / "rounded", tmp_path / "exact"
+    assert main(["export", str(run), str(rounded)]) == 0
+    assert main(["export", "--full-precision", str(run), str(exact)]) == 0
     dtypes = ({k: x.dtype for k, x in tensors_of(folder).items()} for folder in (rounded, fp8))
     assert next(dtypes) == next(dtypes)
     (tokens,) = random_sequences(12)

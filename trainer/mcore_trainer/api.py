@@ -34,6 +34,8 @@ def load_model(
         raise InputError(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}.")
     if not isinstance(lora_rank, int) or lora_rank < 0:
         raise InputError(f"lora_rank must be a whole number, 0 for no LoRA, not {lora_rank!r}.")
+    if not lora_alpha > 0:
+        raise InputError(f"lora_alpha must be above 0, not {lora_alpha!r}.")
     source = Source.find(hub_name_or_folder)
     device = current_device()
     from .models.loading import load

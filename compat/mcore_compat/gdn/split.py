@@ -22,14 +22,16 @@ _FUSED, _LARGE, _SMALL = "in_proj", "in_proj_qkvz", "in_proj_ba"
 
 
 def is_split(layer: Any) -> bool:
-    return isinstance(layer.in_proj, SplitProjection)
+    return isinstance(getattr(layer, _FUSED, None), SplitProjection)
 
 
 def _without_norm(kind: type) -> type:
     te = sys.modules.get("megatron.core.extensions.transformer_engine")
-    if kind is getattr(te, "TELayerNormColumnParallelLinear", None):
-        return te.TEColumnParallelLinear  # type: ignore[union-attr]
-    return ColumnParallelLinear if kind is NormLinear else kind
+    if issubclass(kind, NormLinear):
+        return ColumnParallelLinear
+    if te is not None and getattr(te, "TELayerNormColumnParallelLinear", None) in kind.__mro__:
+        return te.TEColumnParallelLinear
+    return kind
 
 
 class SplitProjection(MegatronModule):
@@ -98,7 +100,7 @@ def convert_state(layer: Any, state: dict[str, Any], prefix: str) -> None:
         if f"{fused}_extra_state" in state:
             state[f"{large}_extra_state"] = state.pop(f"{fused}_extra_state")
             state[f"{small}_extra_state"] = layer.in_proj_ba.get_extra_state()
-    elif not is_split(layer) and {f"{large}weight", f"{small}weight"} <= state.keys():
+    elif not hasattr(layer, _LARGE) and {f"{large}weight", f"{small}weight"} <= state.keys():
         state[f"{fused}weight"] = torch.cat([state.pop(f"{x}weight") for x in (large, small)])
         if f"{large}_extra_state" in state:
             state[f"{fused}_extra_state"] = state.pop(f"{large}_extra_state")

@@ -7,6 +7,7 @@ keeps the source's scales in `SCALES`, and `quantize_folder` gives it the source
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from safetensors.torch import load_file, save_file
 
 from ..errors import InputError
 from .source import INDEX
+
+logger = logging.getLogger(__name__)
 
 SCALES = "fp8.scales"
 SUFFIX = "_scale_inv"
@@ -36,16 +39,22 @@ class BlockFP8:
     """By the names of their weights."""
     dtypes: dict[str, str]
     """Of the tensors that are not quantized."""
+    wide: dict[str, torch.Tensor]
+    """Those of them that are in fp32, which a model in half precision rounds."""
 
     def __post_init__(self) -> None:
         settings = json.loads(self.config)["quantization_config"]
         self._block: Sequence[int] = settings["weight_block_size"]
         self._powers_of_two = settings.get("scale_fmt") == "ue8m0"
+        self.rounded = False
+        """Whether `encode` has changed a value."""
 
     def decode(self, name: str, stored: torch.Tensor) -> torch.Tensor:
         """The real values of a tensor of the checkpoint."""
         if name not in self.scales:
             self.dtypes[name] = str(stored.dtype).removeprefix("torch.")
+            if stored.dtype == torch.float32:
+                self.wide[name] = stored.to("cpu", copy=True)
             return stored
         scales = self.scales[name]
         blocks = [-(-n // size) for n, size in zip(stored.shape[-2:], self._block, strict=False)]
@@ -58,17 +67,20 @@ class BlockFP8:
 
     def encode(self, name: str, values: torch.Tensor) -> dict[str, torch.Tensor]:
         """A block keeps its scale while it fits, so unchanged weights keep their bytes."""
+        if (wide := self.wide.get(name)) is not None:
+            return {name: wide.where(wide.to(values.dtype) == values, values)}
         if name not in self.scales:
             return {name: values.to(getattr(torch, self.dtypes[name]))}
-        old, values = self.scales[name], values.float()
+        old, dtype, values = self.scales[name], values.dtype, values.float()
         peaks = F.max_pool2d(values.abs()[None], tuple(self._block), ceil_mode=True)[0]
         new = peaks / _LARGEST
         if self._powers_of_two:
             new = new.log2().ceil().exp2()
         scales = old.float().where(peaks <= old.float() * _ROUNDS_TO_LARGEST, new).to(old.dtype)
         spread = self._spread(scales, values)
-        codes = (values / spread.where(spread > 0, 1.0)).clamp(-_LARGEST, _LARGEST)
-        return {name: codes.to(CODES), name + SUFFIX: scales}
+        codes = (values / spread.where(spread > 0, 1.0)).clamp(-_LARGEST, _LARGEST).to(CODES)
+        self.rounded |= not (codes.float() * spread).to(dtype).equal(values.to(dtype))
+        return {name: codes, name + SUFFIX: scales}
 
     def _spread(self, scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         rows, columns = (torch.arange(n, device=like.device) for n in like.shape[-2:])
@@ -77,7 +89,8 @@ class BlockFP8:
 
     def save(self, folder: Path) -> None:
         metadata = {"config": self.config, "dtypes": json.dumps(self.dtypes)}
-        save_file(self.scales, folder / SCALES, metadata)
+        tensors = {name + SUFFIX: scales for name, scales in self.scales.items()}
+        save_file(tensors | self.wide, folder / SCALES, metadata)
 
 
 def quantize_folder(folder: Path) -> None:
@@ -86,7 +99,9 @@ def quantize_folder(folder: Path) -> None:
         return
     with safe_open(folder / SCALES, framework="pt") as file:
         metadata = file.metadata()
-    form = BlockFP8(metadata["config"], load_file(folder / SCALES), json.loads(metadata["dtypes"]))
+    wide = load_file(folder / SCALES)
+    scales = {x.removesuffix(SUFFIX): wide.pop(x) for x in list(wide) if x.endswith(SUFFIX)}
+    form = BlockFP8(metadata["config"], scales, json.loads(metadata["dtypes"]), wide)
     homes: dict[str, str] = {}
     size = 0
     for shard in sorted(folder.glob("model*.safetensors")):
@@ -100,5 +115,11 @@ def quantize_folder(folder: Path) -> None:
     if (folder / INDEX).exists():
         index = {"metadata": {"total_size": size}, "weight_map": homes}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
-    (folder / "config.json").write_text(form.config)
+    config = {k: v for k, v in json.loads(form.config).items() if k != "auto_map"}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / SCALES).unlink()
+    if form.rounded:
+        logger.warning(
+            "The trained weights were rounded to FP8, which drops small updates. To keep them, "
+            "use `export --full-precision` or `save_model(..., quantize=False)`."
+        )

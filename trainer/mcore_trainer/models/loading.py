@@ -45,7 +45,7 @@ def load(
         scales = {
             x.removesuffix(SUFFIX): t.clone() for x, t in _read(homes, filter(_is_scale, homes))
         }
-        stored.fp8 = BlockFP8((source.folder / "config.json").read_text("utf-8"), scales, {})
+        stored.fp8 = BlockFP8((source.folder / "config.json").read_text("utf-8"), scales, {}, {})
         homes = {name: shard for name, shard in homes.items() if not _is_scale(name)}
     parts, carried = model.parts(model.weights()), others(homes)
     passed_over = {_HEAD} | {name for name in homes if name.endswith("rotary_emb.inv_freq")}

@@ -72,9 +72,12 @@ class Adapter(torch.nn.Module):
         """Bring the weights up to date. mcore's optimizers leave no other trace of a step."""
         if (factors := self._factors()).equal(self._last_merged):
             return
+        dither = torch.Generator(factors.device).manual_seed(0)  # Alike in every merge and rank.
         for pair in self._pairs():
-            scale = self._alpha / self._rank
-            pair.part.write(torch.addmm(pair.base.float(), pair.b, pair.a, alpha=scale))
+            merged = torch.addmm(pair.base.float(), pair.b, pair.a, alpha=self._alpha / self._rank)
+            if pair.base.dtype == torch.bfloat16:
+                _round_without_bias(merged, dither)
+            pair.part.write(merged)
         self._last_merged = factors
 
     def _project(self, name: str, pairs: list[_Pair], weight: torch.Tensor) -> None:
@@ -103,11 +106,13 @@ class Adapter(torch.nn.Module):
     def _pairs(self) -> list[_Pair]:
         return list(self.pairs)  # type: ignore[arg-type]
 
-    def save(self, folder: Path, base_model: str) -> None:
-        """In PEFT's format."""
+    def save(self, folder: Path, base_model: str, multimodal: bool) -> None:
+        """In PEFT's format, which names modules as transformers builds them, not as stored."""
+        layers = "model.language_model.layers." if multimodal else "model.layers."
+        pairs = {layers + pair.module.partition(".layers.")[2]: pair for pair in self._pairs()}
         tensors = {
-            f"base_model.model.{pair.module}.lora_{letter}.weight": factor.detach().cpu()
-            for pair in self._pairs()
+            f"base_model.model.{module}.lora_{letter}.weight": factor.detach().cpu()
+            for module, pair in pairs.items()
             for letter, factor in {"A": pair.a, "B": pair.b}.items()
         }
         config = {
@@ -116,11 +121,20 @@ class Adapter(torch.nn.Module):
             "base_model_name_or_path": base_model,
             "r": self._rank,
             "lora_alpha": self._alpha,
-            "target_modules": [pair.module for pair in self._pairs()],
+            "target_modules": list(pairs),
         }
         folder.mkdir()
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _round_without_bias(values: torch.Tensor, dither: torch.Generator) -> None:
+    """Move fp32 values to one of their two bf16 neighbours, the nearer one more often.
+
+    Rounding to the nearest would drop an update that is below half a step, as most are for long.
+    """
+    bits = values.view(torch.int32)
+    bits.add_(torch.empty_like(bits).random_(2**16, generator=dither)).bitwise_and_(-(2**16))
 
 
 def _matches(target: str, names: Sequence[str]) -> bool:
@@ -133,9 +147,12 @@ def _chosen(
     weights: Mapping[str, torch.Tensor], parts_of: PartsOf, targets: Targets, excluded: Targets
 ) -> dict[str, dict[str, Part]]:
     """For each mcore weight, its modules that a target names, by their own name or by mcore's."""
-    targets, excluded = ([x] if isinstance(x, str) else x for x in (targets, excluded))
+    targets, excluded = ([x] if isinstance(x, str) else x or () for x in (targets, excluded))
     linear = {
-        (module, name.removesuffix(".weight")): (name, part)
+        (module, name.removesuffix(".weight"), re.sub(r"(_qkvz|_ba)?\.weight", "", name)): (
+            name,
+            part,
+        )
         for name, weight in weights.items()
         if weight.dim() == 2
         for key, part in parts_of({name: weight}).items()
@@ -144,7 +161,7 @@ def _chosen(
     allowed = {k: v for k, v in linear.items() if not any(_matches(x, k) for x in excluded)}
     idle = [target for target in targets if not any(_matches(target, key) for key in allowed)]
     if idle or not targets:
-        known = sorted({module.rpartition(".")[2] for module, _ in allowed})
+        known = sorted({module.rpartition(".")[2] for module, *_ in allowed})
         raise InputError(f"target_modules: {idle} names no linear layer. There are {known}.")
     chosen: dict[str, dict[str, Part]] = {}
     for key, (name, part) in allowed.items():

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 
+from ..errors import InputError
 from . import fp8, lora
 from .model import Model
 from .names import Part
@@ -22,6 +23,8 @@ SHARD_BYTES = 4 * 2**30
 
 def save(model: Model, folder: Path, *, quantize: bool) -> None:
     """The first rank writes. A model that is in the folder stays until all new files are whole."""
+    if model.adapter and folder.resolve() == model.source.folder.resolve():
+        raise InputError(f"{folder} holds the adapter's base model; save into another folder.")
     try:
         if dist.get_rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +61,8 @@ def _write(model: Model, folder: Path) -> None:
     if model.stored.fp8:
         model.stored.fp8.save(folder)
     if model.adapter:
-        model.adapter.save(folder / lora.FOLDER, model.source.name)
+        source = model.source
+        model.adapter.save(folder / lora.FOLDER, source.name, source.text is not source.config)
 
 
 def _replace(folder: Path, staging: Path, with_tokenizer: bool) -> None:

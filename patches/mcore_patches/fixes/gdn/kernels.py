@@ -42,10 +42,12 @@ def _avoid_backward(
     """KDA is GDN with a decay for each channel, on other kernels.
 
     They also run where no gradient is needed, so that scoring and training passes agree.
+    mcore's inference keeps GDN's own: it passes gates and states that KDA would read otherwise.
     """
     import torch
 
-    if not q.is_cuda or torch.cuda.get_device_capability(q.device)[0] != 9:
+    inference = options.get("use_gate_in_kernel") or options.get("output_final_state")
+    if inference or not q.is_cuda or torch.cuda.get_device_capability(q.device)[0] != 9:
         return stock(q, k, v, g, *args, **options)
     if (kda := fla_function("chunk_kda")) is None:
         raise ImportError("On this GPU and Triton, GDN's gradients need fla-core 0.4 or later.")

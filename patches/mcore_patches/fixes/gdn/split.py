@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,20 +13,21 @@ from ...engine import Edits, Gate, Patch
 from ..source import upstream
 
 
-def _init(stock: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _init(
+    stock: Callable[..., None], self: Any, config: Any, submodules: Any, *args: Any, **kwargs: Any
+) -> None:
+    from megatron.core.transformer.identity_op import IdentityOp
     from megatron.core.transformer.spec_utils import ModuleSpec
 
     from mcore_compat.gdn.split import SplitProjection
 
-    call = inspect.signature(stock).bind(self, *args, **kwargs)
-    if not getattr(call.arguments["config"], "linear_decoupled_in_proj", False):
-        return stock(self, *args, **kwargs)
+    # A subclass that builds no `in_proj`, as mcore-bridge's under this option, has its own parts.
+    if not getattr(config, "linear_decoupled_in_proj", False) or submodules.in_proj is IdentityOp:
+        return stock(self, config, submodules, *args, **kwargs)
     if not isinstance(self, gdn_class()):
         raise ValueError(f"linear_decoupled_in_proj is for GDN, not for {type(self).__name__}.")
-    submodules = call.arguments["submodules"]
     split = ModuleSpec(SplitProjection, params={"fused": submodules.in_proj})
-    call.arguments["submodules"] = dataclasses.replace(submodules, in_proj=split)
-    stock(*call.args, **call.kwargs)
+    stock(self, config, dataclasses.replace(submodules, in_proj=split), *args, **kwargs)
     for name, part in self.in_proj.parts.items():
         self.add_module(name, part)
     return None

@@ -116,25 +116,21 @@ def test_a_packed_bf16_layer_is_within_one_percent_of_fp32(variant):
 @needs_fla
 def test_flas_own_backward_pass_fails_on_hopper():
     hopper = torch.cuda.get_device_capability()[0] == 9
-    if not hopper or status_of("gdn_hopper_backward").state != "applied":
-        pytest.skip("needs a Hopper GPU, fla 0.4 or 0.5, and Triton 3.4 to 3.7.0")
-    with skipping("gdn_hopper_backward"):
-        if mcore_compat.installed()["fla-core"] < "0.5":
-            error = kernel_error("gdn", 64)
-            print(f"\nerror: stock: {error:.4f}")
-            assert not error < 0.01
-        else:
-            with pytest.raises(RuntimeError, match="on Hopper GPUs produces incorrect results"):
-                kernel_error("gdn", 64)
+    guarded = mcore_compat.installed()["fla-core"].startswith("0.5")  # 0.4 runs the same kernel.
+    if not (hopper and guarded and status_of("gdn_hopper_backward").state == "applied"):
+        pytest.skip("needs a Hopper GPU, fla 0.5, and Triton 3.4 to 3.7.0")
+    refusal = pytest.raises(RuntimeError, match="on Hopper GPUs produces incorrect results")
+    with skipping("gdn_hopper_backward"), refusal:
+        kernel_error("gdn", 64)
 
 
 @pytest.mark.gpu
 @needs_fla
-@pytest.mark.parametrize("name", ["conv", "l2norm"])
+@pytest.mark.parametrize("name", ["fla_conv_autotune", "fla_l2norm_autotune"])
 def test_new_pack_sizes_compile_nothing(name, monkeypatch):
     from triton import knobs
 
-    if (status := status_of(f"fla_{name}_autotune")).state != "applied":
+    if (status := status_of(name)).state != "applied":
         pytest.skip("this fla does not have the fault")
     assert status.target in sys.modules
     compiled, weight = [], torch.randn(128, 4, device="cuda").bfloat16()
@@ -142,8 +138,8 @@ def test_new_pack_sizes_compile_nothing(name, monkeypatch):
 
     def compiles(step):
         compiled.clear()
-        x = weight.new_ones(1, step * (1024 if name == "conv" else 65536), 128)
-        fla_function("causal_conv1d")(x, weight) if name == "conv" else fla_function("l2norm")(x)
+        x = weight.new_ones(1, step * (1024 if "conv" in name else 65536), 128)
+        fla_function("causal_conv1d")(x, weight) if "conv" in name else fla_function("l2norm")(x)
         return bool(compiled)
 
     compiles(2)

@@ -14,6 +14,7 @@ from .hardware import takes_large_tiles
 _HAS_TRITON = find_spec("triton") is not None
 _FLASH_MAX_WIDTH = 256
 _LONG = 2048  # Above this, a sequence repays a launch of cuDNN for it alone.
+_ALONE = 1536  # Once a pack is split anyway, so does this length.
 _LENGTH_STEP = 512  # cuDNN builds a plan for each shape, so lengths are rounded up.
 
 
@@ -38,7 +39,15 @@ def varlen_attention(
     if not _flash_fits(query, value):
         return _by_length(query, key, value, boundaries, scale, causal, dropout)
     if causal and max_length > _LONG and _cudnn_is_faster(query, key, value):
-        return _long_ones_apart(query, key, value, boundaries, scale, dropout)
+        lengths = boundaries.diff().tolist()
+        if max(lengths) > _LONG:
+            return _long_ones_apart(query, key, value, lengths, scale, dropout)
+    unpadded = _HAS_TRITON and _is_mla(query, key, value) and takes_large_tiles(query)
+    if causal and unpadded and not dropout:
+        from .dsa.masked_triton import MaskedAttention
+
+        tensors = (x.contiguous() for x in (query, key, value))
+        return MaskedAttention.apply(*tensors, boundaries.int(), scale)
     return _flash(query, key, value, boundaries, max_length, scale, causal, dropout)
 
 
@@ -53,17 +62,6 @@ def _flash(
     dropout: float,
 ) -> torch.Tensor:
     width = value.shape[-1]
-    if (
-        causal
-        and not dropout
-        and _is_mla(query, key, value)
-        and takes_large_tiles(query)
-        and _HAS_TRITON
-    ):
-        from .dsa.masked_triton import MaskedAttention  # Unlike PyTorch's, it needs no padding.
-
-        tensors = (x.contiguous() for x in (query, key, value))
-        return MaskedAttention.apply(*tensors, boundaries.int(), scale)
     if width < query.shape[-1]:
         value = F.pad(value, (0, query.shape[-1] - width))
     boundaries = boundaries.int()
@@ -108,23 +106,21 @@ def _long_ones_apart(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    boundaries: torch.Tensor,
+    lengths: list[int],
     scale: float,
     dropout: float,
 ) -> torch.Tensor:
     """Causal attention: cuDNN for each long sequence, FlashAttention for the runs between."""
     runs: list[list[int]] = []
-    for length in filter(None, boundaries.diff().tolist()):
-        if runs and max(length, runs[-1][0]) <= _LONG:
+    for length in filter(None, lengths):
+        if runs and max(length, runs[-1][0]) < _ALONE:
             runs[-1].append(length)
         else:
             runs.append([length])
-    if max(map(max, runs)) <= _LONG:
-        return _flash(query, key, value, boundaries, _LONG, scale, True, dropout)
     outputs = []
     parts = (x.split([sum(run) for run in runs]) for x in (query, key, value))
     for run, q, k, v in zip(runs, *parts, strict=True):
-        if run[0] <= _LONG:
+        if run[0] < _ALONE:
             within = torch.tensor([0, *accumulate(run)]).to(query.device, non_blocking=True)
             outputs.append(_flash(q, k, v, within, max(run), scale, True, dropout))
             continue

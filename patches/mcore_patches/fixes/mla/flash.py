@@ -56,6 +56,7 @@ def _has_fast_kernel(core: Any, query: Any, key: Any, value_width: int, **call: 
         qkv_layout="thd_thd_thd" if packed else "sbhd_sbhd_sbhd",
         attn_mask_type="padding_causal" if packed else "causal",
         window_size=(-1, 0),
+        core_attention_bias_shape=None,  # TE's default is a shape, which rules flash-attn out.
         num_heads=query.shape[-2],
         num_gqa_groups=key.shape[-2],
         head_dim_qk=query.shape[-1],

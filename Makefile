@@ -17,6 +17,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest
+	$(BIN)/pytest tests/under_verl
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
@@ -40,8 +41,8 @@ $(BIN)/pip:
 	echo "or apt install python3.12-venv), or pass PYTHON=/path/to/python3.12." >&2; \
 	exit 1
 
-# verl is only an oracle for the tests, which read its source: its dependencies are not needed.
-$(READY): pyproject.toml constraints.txt | $(BIN)/pip
+# The tests need only some of verl's dependencies, and its pins would move transformers.
+$(READY): pyproject.toml constraints.txt ci/verl.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[trainer,dev]'
-	$(BIN)/pip install --quiet --no-deps verl==0.9.1
+	$(BIN)/pip install --quiet --no-deps --requirement ci/verl.txt
 	touch $@

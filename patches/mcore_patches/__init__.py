@@ -5,6 +5,8 @@ It loads neither torch nor mcore. `MCORE_PATCHES_SKIP=a,b` (or `all`) leaves pat
 
 from __future__ import annotations
 
+import logging
+
 from .engine import Engine, Status, installed_engine
 from .fixes import PATCHES
 
@@ -24,7 +26,7 @@ def undo() -> None:
 
 
 def status(*, load: bool = False) -> list[Status]:
-    """Each patch's state. `load=True` imports the targets first, so that none stays pending."""
+    """Each patch's state. `load=True` first imports the targets, except verl's."""
     return _engine.status(load=load)
 
 
@@ -35,4 +37,8 @@ def cpu_mode() -> None:
     _engine.require(prepare())
 
 
-apply()
+try:
+    apply()
+except Exception:  # verl hides the errors of its plug-ins.
+    logging.getLogger(__name__).exception("Megatron-Core is NOT patched.")
+    raise

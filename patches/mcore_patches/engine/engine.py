@@ -98,7 +98,9 @@ class Engine:
         if self._active:
             self.apply()  # For targets that were half imported when the hook went in.
         pending = [x.target for x in self._patches.values() if x.name not in self._outcomes]
-        unloaded = {target: _load(target) for target in dict.fromkeys(pending) if load}
+        # Importing verl would import Ray, which reads its settings at that moment.
+        wanted = [x for x in dict.fromkeys(pending) if load and not x.startswith("verl.")]
+        unloaded = {target: _load(target) for target in wanted}
         return [self._report(x, unloaded.get(x.target)) for x in self._patches.values()]
 
     def _forget(self, skipped: Iterable[str], reason: str) -> None:

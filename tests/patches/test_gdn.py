@@ -118,7 +118,7 @@ def test_two_tensor_parallel_ranks_equal_one(tmp_path):
         [layer.named_parameters(), layer_outcome(layer).items()], files, strict=True
     ):
         torch.save({name: x.detach().cpu() for name, x in tensors}, file)
-    command = [*TWO_RANKS, "-m", "support.gdn_ranks", *files]
+    command = [*TWO_RANKS, "-m", "support.gdn_ranks", "gdn_out_norm_tp", *files]
     environment = user_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     subprocess.run(command, cwd=ROOT / "tests", env=environment, check=True)
 

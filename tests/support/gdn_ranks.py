@@ -1,4 +1,4 @@
-"""Under torchrun: a GDN layer over two tensor-parallel ranks, given one rank's state and result."""
+"""Under torchrun: a GDN layer over two tensor ranks. Takes a patch, a state and its result."""
 
 import sys
 
@@ -12,7 +12,7 @@ mcore_trainer.initialize("cpu", tp=2)
 from support.gdn import gdn_layer, layer_outcome  # noqa: E402
 from support.patches import assert_needed  # noqa: E402
 
-state, expected = map(torch.load, sys.argv[1:])
+state, expected = map(torch.load, sys.argv[2:])
 SECTIONS = {"in_proj.weight": [32, 32, 128, 128, 4, 4], "conv1d.weight": [32, 32, 128]}
 
 
@@ -38,4 +38,4 @@ def run(split):
 
 
 run(split=True)
-assert_needed("gdn_out_norm_tp", lambda: run(split=False), AssertionError, "not close")
+assert_needed(sys.argv[1], lambda: run(split=False), AssertionError, "not close")

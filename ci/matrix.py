@@ -7,27 +7,20 @@ place of a version, the path of a Megatron-LM checkout will do.
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
+
+from mcore_patches.audit import releases
 
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / ".cache"
 
 
 def install(package: str, version: str) -> Path:
-    folder = CACHE / package / version
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            target = Path(scratch, "site")
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            subprocess.run([*pip, f"--target={target}", f"{package}=={version}"], check=True)
-            target.rename(folder)
-    return folder
+    return releases.install(package, version, CACHE)
 
 
 def passes(version: str) -> bool:
-    checkout = Path(version, "megatron/core").is_dir()
+    checkout = releases.is_checkout(version)
     folder = Path(version).resolve() if checkout else install("megatron-core", version)
     paths = [str(folder), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -34,7 +34,12 @@ def mcore_version() -> str | None:
     spec = util.find_spec("megatron") and util.find_spec("megatron.core")
     if spec is None or spec.origin is None:
         return None
-    source = Path(spec.origin).with_name("package_info.py").read_text(encoding="utf-8")
+    return version_at(Path(spec.origin).parent)
+
+
+def version_at(package: Path) -> str:
+    """The version that a `megatron/core` folder declares."""
+    source = (package / "package_info.py").read_text(encoding="utf-8")
     parts = dict(re.findall(r"^([A-Z_]+) = ['\"]?([\w.]*)", source, flags=re.MULTILINE))
     return "{MAJOR}.{MINOR}.{PATCH}{PRE_RELEASE}".format_map(parts)
 

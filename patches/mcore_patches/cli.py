@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 
 from mcore_compat import installed
 
@@ -20,7 +21,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, dest="command")
     summary = "show the versions found and each patch's state; exit 1 if a patch failed"
     commands.add_parser("status", help=summary).add_argument("--json", action="store_true")
+    summary = "list what your code uses and a release lacks; exit 1 if no patch covers it"
+    audit = commands.add_parser("audit", help=summary)
+    audit.add_argument("path", type=Path, metavar="PATH", help="a Python file or a folder")
+    release = "a release, or the path of a Megatron-LM checkout"
+    audit.add_argument("--mcore", required=True, metavar="VERSION", help=release)
+    audit.add_argument("--json", action="store_true")
     args = parser.parse_args(argv)
+    if args.command == "audit":
+        from .audit import command
+
+        return command.main(args.path, args.mcore, args.json)
 
     warnings.filterwarnings("ignore", module="megatron")
     with redirect_stdout(sys.stderr):  # Some releases print while they load.

@@ -40,6 +40,8 @@ class Patch:
     """The class in the target that must not be built if the patch fails."""
     submodules: bool = False
     """Also install into each module below the target."""
+    covers: tuple[str, ...] = ()
+    """For the audit: dotted mcore names whose absence the patch makes harmless."""
 
 
 @dataclass(frozen=True)

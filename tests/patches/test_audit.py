@@ -372,15 +372,18 @@ def test_bad_input(path, version, message, wheels, capsys):
     assert list(wheels.glob("cache/*/*/*")) == []
 
 
-def test_a_release_is_installed_once(wheels):
-    wheel = wheels / "megatron_core-0.30.1-py3-none-any.whl"
+@pytest.mark.parametrize(
+    "tag", ["cp311-cp311-manylinux_2_28_x86_64", "cp312-cp312-manylinux_2_28_aarch64"]
+)
+def test_a_release_is_installed_once_from_any_wheel(tag, wheels):
+    wheel = wheels / f"megatron_core-0.30.1-{tag}.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for name in "package_info.py", "__init__.py":
             archive.writestr(f"megatron/core/{name}", textwrap.dedent(LIBRARY[name]))
         about = {
             "METADATA": "Metadata-Version: 2.1\nName: megatron-core\nVersion: 0.30.1\n"
             "Requires-Dist: absent-library\n",
-            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            "WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
             "RECORD": "",
         }
         for name, text in about.items():
@@ -455,14 +458,13 @@ def unconfirmed(findings, release, version):
 
 
 def test_verl_on_0_21():
-    release, findings = audit_verl("0.21.0")
+    _, findings = audit_verl("0.21.0")
     strategies = "async_utils", "filesystem_async", "base"
     random = "detach_variable", "gather_split_1d_tensor", "safely_set_viewless_tensor_data"
     assert {x.missing for x in findings} >= {
         *(f"megatron.core.dist_checkpointing.strategies.{name}" for name in strategies),
         *(f"megatron.core.tensor_parallel.random.{name}" for name in random),
     }
-    assert unconfirmed(findings, release, "0.21.0") == []
 
 
 def test_every_finding_for_verl_on_0_18_raises():

@@ -6,14 +6,19 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
 from . import AuditError
 
-# Building a source archive would run its code. Every release has a wheel for Python 3.12.
-_ONLY_TO_READ = "--only-binary=:all:", "--python-version=3.12"
+# Building a source archive would run its code. For reading, another machine's wheel will do.
+_ANY_WHEEL = (
+    "--only-binary=:all:",
+    *(f"--platform=manylinux_2_28_{machine}" for machine in ("x86_64", "aarch64")),
+)
 
 
 def install(package: str, version: str, cache: Path, *options: str) -> Path:
@@ -45,7 +50,10 @@ def locate(version: str) -> Path:
         if is_checkout(version):
             return Path(version)
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mcore-compat")
-        return install("megatron-core", version, cache, *_ONLY_TO_READ)
+        fetch = partial(install, "megatron-core", version, cache, *_ANY_WHEEL)
+        with suppress(subprocess.CalledProcessError):
+            return fetch("--python-version=3.12", "-qq")
+        return fetch("--python-version=3.11")  # 0.12 and 0.13 have no newer wheels.
     except InvalidVersion:
         raise AuditError(
             f"{version!r} is neither a version, such as 0.21.0, nor a Megatron-LM checkout."

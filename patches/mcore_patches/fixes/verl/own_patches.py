@@ -49,6 +49,7 @@ PATCHES = (
         gate=Gate(">=0.20", _writer_is_gone),
         reason="verl imports modules that are gone, and so silently loses its Megatron engine.",
         install=_install_writer,
+        covers=(f"{_STRATEGIES}.async_utils", f"{_STRATEGIES}.filesystem_async"),
         upstream=upstream(PATCH),
         needs=("verl",),
     ),

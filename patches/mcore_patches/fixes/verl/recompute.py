@@ -15,6 +15,7 @@ from ...engine import Edits, Gate, Patch
 from .source import PATCH, upstream
 
 _APPLY = "apply_patch_megatron_recomputation_backward"
+_MOVED = "detach_variable", "gather_split_1d_tensor", "safely_set_viewless_tensor_data"
 
 
 def _backward(stock: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
@@ -52,6 +53,7 @@ PATCHES = (
         gate=Gate(">=0.12", lambda module: hasattr(module, _APPLY)),
         reason="verl's recompute frees memory that is still in use, and cannot be applied to 0.21.",
         install=_install,
+        covers=tuple(f"megatron.core.tensor_parallel.random.{name}" for name in _MOVED),
         upstream=upstream(PATCH),
         needs=("verl",),
     ),

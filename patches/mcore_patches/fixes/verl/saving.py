@@ -79,6 +79,7 @@ PATCHES = (
         gate=Gate(">=0.12", _loses_checkpoints),
         reason="With async_save, verl raises or never finishes its checkpoints.",
         install=_install,
+        covers=(_QUEUE_HOME, f"{_QUEUE_HOME}.async_calls"),
         upstream=upstream(MANAGER),
         needs=("verl",),
         layer="MegatronCheckpointManager",

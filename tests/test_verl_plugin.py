@@ -32,6 +32,13 @@ def test_a_ray_worker_that_only_imports_verl_is_patched():
     assert json.loads(line)["local_attention_packed"] == "applied"
 
 
+def test_rays_setup_hook_patches_a_worker_before_verl():
+    job = json.dumps({"runtime_env": {"worker_process_setup_hook": "mcore_patches.apply"}})
+    code = WORKER.replace('"mcore_patches" not in', '"mcore_patches" in')
+    output = run_python(code, RAY_JOB_CONFIG_JSON_ENV_VAR=job, VERL_USE_EXTERNAL_PLUGINS="none")
+    assert '"local_attention_packed": "applied"' in output
+
+
 @pytest.mark.parametrize(
     ("settings", "lines"),
     [

@@ -36,7 +36,7 @@ def test_works_with_only_the_base_install(tmp_path):
     )
     assert report["versions"]["megatron-core"] is None
     assert {(x["state"], x["reason"]) for x in report["patches"]} == {
-        ("skipped", "megatron is not installed")
+        ("skipped", f"{package} is not installed") for package in ("megatron", "fla", "verl")
     }
 
 

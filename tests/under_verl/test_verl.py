@@ -188,6 +188,13 @@ def test_mtp_trains_through_verls_patches():
     assert_needed("verl_mtp", run, TypeError, "mtp_input_mask")
 
 
+@pytest.mark.skipif(mcore_compat.mcore_in("<0.14"), reason="verl's router replay needs 0.14")
+@pytest.mark.parametrize("order", ["ours", "verl"])
+def test_router_replay_in_either_order(order):
+    done = script("verl_replay", order)
+    assert done.returncode == 0, done.stderr
+
+
 def test_async_save_is_whole_when_the_process_has_ended(tmp_path):
     done = script("verl_save", tmp_path / "ours")
     assert done.returncode == 0, done.stderr

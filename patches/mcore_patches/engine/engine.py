@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterable
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -37,6 +38,8 @@ def _is_ready(module: object) -> bool:
 
 def _load(target: str) -> tuple[State, str] | None:
     """Import a target. If that fails, say what it means for the target's patches."""
+    if target.startswith("verl.") and find_spec("verl"):
+        return None  # It would import Ray, which reads its settings at that moment.
     try:
         import_module(target)
     except Exception as error:
@@ -98,9 +101,7 @@ class Engine:
         if self._active:
             self.apply()  # For targets that were half imported when the hook went in.
         pending = [x.target for x in self._patches.values() if x.name not in self._outcomes]
-        # Importing verl would import Ray, which reads its settings at that moment.
-        wanted = [x for x in dict.fromkeys(pending) if load and not x.startswith("verl.")]
-        unloaded = {target: _load(target) for target in wanted}
+        unloaded = {target: _load(target) for target in dict.fromkeys(pending) if load}
         return [self._report(x, unloaded.get(x.target)) for x in self._patches.values()]
 
     def _forget(self, skipped: Iterable[str], reason: str) -> None:

@@ -17,7 +17,9 @@ _POSTPROCESS, _EMBEDDINGS = "_megatron_gptmodel_postprocess", "_patched_get_embe
 
 def _postprocess(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
     unknown = {name: options.pop(name) for name in list(options) if not takes(stock, name)}
-    if given := [name for name, value in unknown.items() if value is not None]:
+    if given := [
+        name for name, value in unknown.items() if value is not None and value is not False
+    ]:
         raise NotImplementedError(f"verl's MTP patch does not support {', '.join(given)}.")
     return stock(*args, **options)
 

@@ -19,7 +19,8 @@ _MOVED = "detach_variable", "gather_split_1d_tensor", "safely_set_viewless_tenso
 
 
 def _backward(stock: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
-    run, copies = ctx.run_function, []
+    run = ctx.run_function
+    copies: list[Any] = []
 
     def recorded(*inputs: Any) -> Any:
         copies.extend(x for x in inputs if getattr(x, "requires_grad", False) and x.is_leaf)

@@ -1,4 +1,4 @@
-"""verl's router replay, which changes mcore for good. The argument says whose patches come first."""
+"""verl's router replay, which changes mcore for good. The argument says who patches first."""
 
 import sys
 

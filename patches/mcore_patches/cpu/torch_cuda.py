@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch.utils.cpp_extension
 
 from ..engine import Edits
+from ..fixes import no_gpu
 
 
 class _Idle:
@@ -38,14 +38,7 @@ def _type(tensor_type: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return name
 
 
-def _no_cuda_builds(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """0.15 builds a CUDA extension while it is imported, and expects this error if it cannot."""
-    if kwargs.get("with_cuda"):
-        raise RuntimeError("CUDA extensions are not built in CPU mode.")
-    return build(*args, **kwargs)
-
-
-def install(_: ModuleType, edits: Edits) -> None:
+def install(module: ModuleType, edits: Edits) -> None:
     stand_ins = {
         "current_device": lambda: "cpu",
         "is_current_stream_capturing": lambda: False,
@@ -64,7 +57,7 @@ def install(_: ModuleType, edits: Edits) -> None:
     edits.set(torch.Tensor, "record_stream", lambda self, stream: None)
     edits.set(torch.Tensor, "type", torch.Tensor.type)  # The inherited one is built in.
     edits.wrap(torch.Tensor, "type", _type, only_here=True)
-    edits.wrap(torch.utils.cpp_extension, "load_inline", _no_cuda_builds)
+    no_gpu.install(module, edits)  # Also where the skip list names that patch.
     # mcore compiles its small fused functions, which on the CPU needs a C++ compiler and minutes.
     edits.on_undo.enter_context(torch.compiler.set_stance("force_eager"))
     for gpu_only in {"transformer_engine", "apex"} - sys.modules.keys():

@@ -1,6 +1,34 @@
 """The patches of the drop-in import. Their modules import torch and mcore only inside functions."""
 
-from . import dsa, gdn, local_attention, mla, moe_combine, rope, without_te
+from . import (
+    checkpoint_writer,
+    dsa,
+    gdn,
+    local_attention,
+    masked_loss,
+    mla,
+    moe_combine,
+    mtp,
+    no_gpu,
+    optimizer,
+    rope,
+    router,
+    without_te,
+)
 
-_FAMILIES = (local_attention, mla, dsa, gdn, without_te, moe_combine, rope)
+_FAMILIES = (
+    local_attention,
+    mla,
+    dsa,
+    gdn,
+    without_te,
+    moe_combine,
+    rope,
+    mtp,
+    masked_loss,
+    router,
+    optimizer,
+    checkpoint_writer,
+    no_gpu,
+)
 PATCHES = tuple(patch for family in _FAMILIES for patch in family.PATCHES)

@@ -1,0 +1,153 @@
+"""Saving and resuming the distributed optimizer.
+
+Without Transformer Engine and Apex it runs torch's Adam, which counts steps for each parameter.
+Their Adam counts for each group, and mcore's loading code is written for that.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ..engine import Edits, Gate, Patch
+from .arguments import Call
+from .source import upstream
+
+_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer"
+_FORMAT = "distrib_optim_sharding_type"
+_SET_STATE = "_set_main_param_and_optimizer_states"
+_TORCH_ADAM = ("neither Transformer Engine nor Apex",)
+
+
+def _constants(function: Callable[..., Any]) -> tuple[Any, ...]:
+    return inspect.unwrap(function).__code__.co_consts
+
+
+def _wrapping(method: str, around: Callable[..., Any]) -> Callable[[ModuleType, Edits], None]:
+    return lambda module, edits: edits.wrap(module.DistributedOptimizer, method, around)
+
+
+def _uses_torch_adam(module: ModuleType) -> bool:
+    return not getattr(module, "HAVE_APEX_OR_TE", True)
+
+
+def _separate_steps(stock: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)
+    for state in self.optimizer.state.values():
+        if "step" in state:
+            state["step"] = state["step"].clone()
+
+
+def _keep_step(
+    stock: Callable[..., None], self: Any, model_param: Any, tensors: dict[str, Any]
+) -> None:
+    """The saved count came with the groups. One among `tensors` is from before the load."""
+    import torch
+
+    current = self._get_main_param_and_optimizer_states(model_param)
+    step = {"step": current["step"]} if "step" in current else {}
+    with torch.no_grad():  # An fp32 model's own parameters are written to.
+        stock(self, model_param, tensors | step)
+
+
+def _copies_step(module: ModuleType) -> bool:
+    set_state = getattr(module.DistributedOptimizer, _SET_STATE)
+    return _uses_torch_adam(module) and "step" not in _constants(set_state)
+
+
+def _start_state(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    adam = self.optimizer
+    if isinstance(adam, (torch.optim.Adam, torch.optim.AdamW)) and not adam.state:
+        for parameter in (x for group in adam.param_groups for x in group["params"]):
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            adam.state[parameter] = {"step": torch.tensor(0.0), **moments}
+    return stock(self, *args, **kwargs)
+
+
+def _working_default(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Not `fully_reshardable`: before 0.20, it misplaces the state of buckets after a padded one.
+    call = Call(stock, *args, **kwargs)
+    return call.run(metadata={_FORMAT: "dp_reshardable", **(call["metadata"] or {})})
+
+
+def _default_is_refused(module: ModuleType) -> bool:
+    checks = _constants(module.ShardedTensor.validate_metadata_integrity)
+    refused = any("flattened_range is not supported" in str(x) for x in checks)
+    formats = _constants(module.DistributedOptimizer.sharded_state_dict)
+    return refused and "fully_sharded_model_space" in formats
+
+
+def _quantize_if_any(
+    stock: Callable[..., None], model_params: list[Any], *args: Any, **kwargs: Any
+) -> None:
+    if model_params:
+        stock(model_params, *args, **kwargs)
+
+
+def _quantizing_needs_te(module: ModuleType) -> bool:
+    if not hasattr(module, "quantize_param_shard"):
+        return False
+    try:
+        module.quantize_param_shard([], [], [], None)
+    except RuntimeError:
+        return True
+    return False
+
+
+PATCHES = (
+    Patch(
+        name="optimizer_shared_step",
+        kind="fix",
+        target=_OPTIMIZER,
+        gate=Gate(">=0.12", _uses_torch_adam),
+        reason="After a resume, all parameters silently share and advance one Adam step count.",
+        install=_wrapping("load_state_dict", _separate_steps),
+        upstream=upstream("0.21.0", _OPTIMIZER),
+        needs=_TORCH_ADAM,
+        layer="DistributedOptimizer",
+    ),
+    Patch(
+        name="optimizer_loaded_step",
+        kind="fix",
+        target=_OPTIMIZER,
+        gate=Gate(">=0.12,<0.21", _copies_step),
+        reason="Loading Adam's moments raises KeyError, or silently overwrites the step count.",
+        install=_wrapping(_SET_STATE, _keep_step),
+        upstream=upstream("0.16.1", _OPTIMIZER),
+        needs=_TORCH_ADAM,
+        layer="DistributedOptimizer",
+    ),
+    Patch(
+        name="optimizer_fresh_state",
+        kind="fix",
+        target=_OPTIMIZER,
+        gate=Gate(">=0.12", _uses_torch_adam),
+        reason="An optimizer that has made no step gives no state dict to load a checkpoint into.",
+        install=_wrapping("state_dict", _start_state),
+        upstream=upstream("0.21.0", _OPTIMIZER),
+        needs=_TORCH_ADAM,
+    ),
+    Patch(
+        name="optimizer_default_format",
+        kind="fix",
+        target=_OPTIMIZER,
+        gate=Gate(">=0.16", _default_is_refused),
+        reason="The distributed optimizer's default checkpoint format raises.",
+        install=_wrapping("sharded_state_dict", _working_default),
+        upstream=upstream("0.16.1", _OPTIMIZER),
+    ),
+    Patch(
+        name="optimizer_without_fp8",
+        kind="fix",
+        target=_OPTIMIZER,
+        gate=Gate(">=0.12,<0.13", _quantizing_needs_te),
+        reason="Without Transformer Engine, the distributed optimizer's step raises about FP8.",
+        install=lambda module, edits: edits.wrap(module, "quantize_param_shard", _quantize_if_any),
+        upstream=upstream("0.12.3", "megatron.core.fp8_utils"),
+        needs=("no Transformer Engine",),
+    ),
+)

@@ -18,7 +18,6 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention 
 def depth(function):
     return 1 + depth(function.__wrapped__) if hasattr(function, "__wrapped__") else 0
 """
-# In CPU mode too, because 0.15 cannot be imported without it where there is no GPU.
 IMPORT = "import mcore_patches, torch\ntorch.cuda.is_available() or mcore_patches.cpu_mode()\n"
 
 

@@ -9,8 +9,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from .versions import in_range
-
 _CONVOLUTION = "modules.convolution", "modules.causal_conv1d"
 # Before fla 0.6, and since.
 HOMES = {
@@ -38,6 +36,8 @@ def fla_function(name: str) -> Callable[..., Any] | None:
 
 def miscompiled_on_hopper() -> bool:
     """Whether fla's GDN backward pass calls a kernel that this Triton compiles wrongly."""
+    from .versions import in_range  # Late, because `import mcore_patches` loads this module.
+
     if fla_function("chunk_gated_delta_rule") is None:
         return False
     modules = [

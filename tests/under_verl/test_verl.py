@@ -195,6 +195,14 @@ def test_router_replay_in_either_order(order):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.skipif(mcore_compat.mcore_in("<0.21"), reason="older routers pass no keyword")
+def test_verls_replay_state_takes_the_routers_keyword():
+    state = import_module("verl.utils.megatron.router_replay_patch").RouterReplay
+    assert_needed(
+        "verl_router_replay", lambda: state(is_mtp_layer=False), TypeError, "is_mtp_layer"
+    )
+
+
 def test_async_save_is_whole_when_the_process_has_ended(tmp_path):
     done = script("verl_save", tmp_path / "ours")
     assert done.returncode == 0, done.stderr

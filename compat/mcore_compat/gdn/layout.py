@@ -8,8 +8,6 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from ..versions import mcore_version
-
 GDN = "megatron.core.ssm.gated_delta_net"
 OLD_VARIANT = "gated_delta_net"
 _CLASSES = {"gdn": ("GatedDeltaNet", "0.16"), "gdn2": ("GatedDeltaNet2", "0.20")}
@@ -39,6 +37,8 @@ def gdn_class(variant: str = "gdn") -> Any:
     """The layer class of "gdn" or "gdn2"."""
     name, release = _CLASSES[variant]
     if (found := gdn_attribute(name)) is None:
+        from ..versions import mcore_version  # Late: `import mcore_patches` loads this module.
+
         raise ValueError(
             f"{variant.upper()} needs megatron-core {release} or later, not {mcore_version()}."
         )

@@ -2,6 +2,7 @@
 
 PATCH = "verl.models.mcore.patch"
 MTP = "verl.models.mcore.mtp_patch"
+REPLAY = "verl.utils.megatron.router_replay_patch"
 UTILS = "verl.utils.megatron_utils"
 MANAGER = "verl.utils.checkpoint.megatron_checkpoint_manager"
 

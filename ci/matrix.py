@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from packaging.version import Version
-
 from mcore_patches.audit import releases
 
 ROOT = Path(__file__).parents[1]
@@ -33,7 +31,7 @@ def passes(version: str) -> bool:
     run = partial(subprocess.run, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
     ask = [sys.executable, "-c", "import mcore_compat; print(mcore_compat.mcore_version())"]
     found = run(ask, check=True).stdout.strip()
-    if not checkout and Version(found).base_version != Version(version).base_version:
+    if found != version and not checkout:
         raise SystemExit(f"Installed {version}, but {found} is what Python finds.")
     pytest = [sys.executable, "-m", "pytest", "-q", "-m", "mcore and not slow"]
     results = [

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from ...engine import Gate, Patch
+from ..arguments import Call
 from ..source import DSA, upstream
 
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
@@ -19,7 +19,7 @@ _VALID_ROWS = "extract_query_valid_rows_from_packed_seq_params"
 def _scale_loss(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    call = inspect.signature(stock).bind(*args, **kwargs).arguments
+    call = Call(stock, *args, **kwargs)
     if getattr(config := call["config"], "experimental_attention_variant", None) == "dsa":
         scale = torch.ones(1, device=torch.cuda.current_device())
         if config.grad_scale_func is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import Any
 from mcore_compat.probes import mentions
 
 from ...engine import Edits, Gate, Patch
+from ..arguments import Call
 from ..source import upstream
 from ..variants import BACKEND, SPECS, local_backend_if
 
@@ -32,8 +32,8 @@ def _build(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """MLA takes its down projections from a closed list of classes."""
     from mcore_compat.local_backend import LocalBackend
 
-    spec = stock(*args, **kwargs)
-    backend = inspect.signature(stock).bind(*args, **kwargs).arguments["backend"]
+    call = Call(stock, *args, **kwargs)
+    spec, backend = call.run(), call["backend"]
     if isinstance(backend, LocalBackend):
         layers = getattr(spec.submodules, "self_attention", spec).submodules
         layers.linear_q_down_proj = layers.linear_kv_down_proj = backend.column_parallel_linear()

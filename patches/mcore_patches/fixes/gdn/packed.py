@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from mcore_compat.fla import fla_function
 from mcore_compat.gdn.layout import GDN, gdn_attribute, gdn_modules
 
 from ...engine import Edits, Gate, Patch
+from ..arguments import Call
 from ..source import upstream
 from ..temporary import temporarily
 
@@ -61,14 +61,14 @@ def _boundaries_of(layer: Any, params: Any, hidden_states: Any) -> Any:
 
 
 def _forward(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(stock).bind(self, *args, **kwargs)
-    params, call.arguments["packed_seq_params"] = call.arguments.get("packed_seq_params"), None
+    call = Call(stock, self, *args, **kwargs)
+    params = call["packed_seq_params"]
     if params is None or params.qkv_format != "thd":
-        return stock(*call.args, **call.kwargs)
-    token = _boundaries.set(_boundaries_of(self, params, call.arguments["hidden_states"]))
+        return call.run(packed_seq_params=None)
+    token = _boundaries.set(_boundaries_of(self, params, call["hidden_states"]))
     try:
         with temporarily(self, conv1d=_PackedConv(self.conv1d.weight, self.conv1d.bias)):
-            return stock(*call.args, **call.kwargs)
+            return call.run(packed_seq_params=None)
     finally:
         _boundaries.reset(token)
 

@@ -5,7 +5,6 @@ bandwidth of a large copy. Of a DSA cache it reads the indexer's keys and top-k 
 GDN state it reads and writes. Weights are random, in bf16.
 """
 
-import math
 import time
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from triton.testing import do_bench
 import mcore_trainer
 from mcore_trainer.models.model import Model
 from mcore_trainer.models.source import Source
+from mcore_trainer.rollout.cache import row_bytes
 from mcore_trainer.rollout.decoder import Decoder
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
@@ -92,9 +92,10 @@ def measure(
     attended = min(context, getattr(config, "index_topk", context))
     decoder = Decoder(model, length + new)
     cache = sum(  # An indexer's rows have no head axis, and are all read.
-        2 * math.prod(row) * (context if len(row) == 1 else attended) for row in decoder.cache_rows
+        row_bytes([row]) * (context if len(row[0]) == 1 else attended)
+        for row in decoder.cache_rows[: -1 if decoder.has_routes else None]
     )
-    cache += sum(2 * math.prod(row) * dtype.itemsize for row, dtype in decoder.state_rows)
+    cache += 2 * row_bytes(decoder.state_rows)
     weights = sum(weight.nbytes for weight in model.parameters())
     return seconds, new * (weights + sequences * cache)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 from megatron.core import parallel_state, process_groups_config, tensor_parallel
@@ -25,6 +25,14 @@ class ProcessGroups(NamedTuple):
     pp: dist.ProcessGroup
     cp: dist.ProcessGroup
     ep: dist.ProcessGroup
+    replicas: dist.ProcessGroup
+    """The data- and context-parallel ranks, which hold the same weights, experts apart."""
+    expert_replicas: dist.ProcessGroup
+    stage: dist.ProcessGroup
+    """All ranks of this pipeline stage."""
+    model: dist.ProcessGroup
+    """The tensor and pipeline ranks, which work on the same sequences."""
+    world: dist.ProcessGroup
 
 
 def init_parallel(*, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1, seed: int = 0) -> None:
@@ -58,6 +66,11 @@ def process_groups() -> ProcessGroups:
         pp=parallel_state.get_pipeline_model_parallel_group(),
         cp=parallel_state.get_context_parallel_group(),
         ep=parallel_state.get_expert_model_parallel_group(),
+        replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        expert_replicas=parallel_state.get_expert_data_parallel_group(),
+        stage=parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True),
+        model=parallel_state.get_model_parallel_group(),
+        world=cast(dist.ProcessGroup, dist.group.WORLD),
     )
 
 

@@ -18,8 +18,9 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 
 from .fp8 import check_fp8
 from .gdn.layout import OLD_VARIANT, gdn_class, gdn_variant
+from .norms import replace_norms
 from .parallel import process_groups
-from .versions import has_te, mcore_version
+from .versions import has_te, mcore_in, mcore_version
 
 _OLD_NAMES = {"original_max_position_embeddings": "max_position_embeddings"}
 # Fields of 0.19, with their defaults, that `block_spec`'s DSA layers follow on older releases too.
@@ -58,9 +59,7 @@ def transformer_config(
     split = fields.pop("linear_decoupled_in_proj", False)
     for name, (feature, release) in _FIRST_RELEASES.items():
         if name in fields.keys() - known:
-            raise ValueError(
-                f"{feature} needs megatron-core {release} or later, not {mcore_version()}."
-            )
+            raise _too_old(feature, release)
     backported = {x: fields.pop(x, _INDEXER_FIELDS[x]) for x in _INDEXER_FIELDS.keys() - known}
     if unknown := sorted(fields.keys() - known):
         raise ValueError(f"{kind.__name__} of megatron-core {mcore_version()} has no {unknown}.")
@@ -82,10 +81,13 @@ def transformer_config(
         "moe_permute_fusion": te_experts and moe_utils.fused_permute_with_probs is not None,
         "apply_rope_fusion": te_gqa and rope_utils.fused_apply_rotary_pos_emb_thd is not None,
     }
+    if groups.cp.size() > 1 and fields.get("experimental_attention_variant") == "dsa":
+        defaults["cp_comm_type"] = "allgather"
     if dtype == torch.float32 and "dsa_indexer_weights_proj_output_dtype" in known:
         defaults["dsa_indexer_weights_proj_output_dtype"] = "fp32"  # It would round to bf16.
         defaults["dsa_indexer_weights_proj_use_quantization"] = False
-    config = kind(**{**defaults, **fields})
+    _check_layout(defaults | fields)
+    config = kind(**defaults | fields)
     if is_sparse(config):
         vars(config).update(backported)
     if variant or split:
@@ -95,6 +97,26 @@ def transformer_config(
     # A field only in newer releases; `block_spec` reads it on all.
     config.transformer_impl = "transformer_engine" if use_te else "local"
     return config
+
+
+def _check_layout(fields: dict[str, Any]) -> None:
+    """Older releases refuse these too, but do not say which one would do."""
+    variant = SimpleNamespace(**fields)
+    by_context, groups = fields["context_parallel_size"] > 1, fields.get("num_query_groups")
+    wanted = {
+        ("DSA under context parallelism", "0.19"): by_context and is_sparse(variant),
+        ("GDN under context parallelism", "0.18"): by_context and gdn_variant(variant),
+        ("Tensor parallelism over more ranks than key-value heads", "0.16"): (
+            groups and groups < fields["tensor_model_parallel_size"]
+        ),
+    }
+    for (feature, release), is_wanted in wanted.items():
+        if is_wanted and not mcore_in(f">={release}"):
+            raise _too_old(feature, release)
+
+
+def _too_old(feature: str, release: str) -> ValueError:
+    return ValueError(f"{feature} needs megatron-core {release} or later, not {mcore_version()}.")
 
 
 def _spelling(variant: str) -> str:
@@ -135,11 +157,9 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
         normalization=config.normalization,
     )
     if config.transformer_impl == "local":
-        if config.layernorm_zero_centered_gamma:
-            from .local_backend import allow_centered_norms
-
+        if config.layernorm_zero_centered_gamma or config.sequence_parallel:
             for layer in spec.layer_specs:
-                allow_centered_norms(layer)
+                replace_norms(layer)
         # Older releases choose the final norm before they look at `normalization`.
         spec.layer_norm = spec.layer_specs[0].submodules.input_layernorm
     if config.multi_latent_attention and config.q_lora_rank is None:

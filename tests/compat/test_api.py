@@ -66,7 +66,7 @@ def test_config_fields_go_by_their_newest_names():
 
 
 def test_a_second_layout_is_refused():
-    assert [group.size() for group in mcore_compat.process_groups()] == [1] * 5
+    assert {group.size() for group in mcore_compat.process_groups()} == {1}
     with pytest.raises(RuntimeError, match="already has the layout"):
         mcore_compat.init_parallel(tp=2)
 

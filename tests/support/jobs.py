@@ -12,11 +12,17 @@ from mcore_trainer.train import Job
 
 ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "examples/demo"
-TWO_RANKS = [
-    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-]
 COMMAND = [sys.executable, "-m", "mcore_trainer"]
+
+
+def ranks_command(count):
+    return [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+    ]
+
+
+TWO_RANKS = ranks_command(2)
 
 
 def prepare_demo(folder, seed=0, attention="mla"):

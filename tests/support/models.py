@@ -56,6 +56,10 @@ TINY = {
     "llama": ("llama", {"rope_parameters": _LLAMA3}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
     "mla": ("deepseek_v3", _MLA),
     "mla_direct_query": ("deepseek_v3", _MLA | {"q_lora_rank": None}),
     "mla_moe": (
@@ -145,9 +149,9 @@ def save_tiny(name, folder, spread=0.15, **changes):
     return folder
 
 
-def save_multimodal(name, folder, stacked=False):
+def save_multimodal(name, folder, stacked=False, **changes):
     """As Qwen3.5 is published: with a vision tower, and a multi-token prediction layer."""
-    text = tiny_config(name)
+    text = tiny_config(name, **changes)
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 4}
     fields = {"vision_config": vision, "tie_word_embeddings": text.tie_word_embeddings}

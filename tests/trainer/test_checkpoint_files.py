@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
+from support.fp8 import tensors_of
 from support.jobs import run_python
 from support.models import oracle, oracle_log_probs, random_sequences, save_tiny
 
@@ -70,9 +71,7 @@ def test_what_transformers_ignores_is_passed_over(altered, checkpoint, tmp_path)
     model = load_model(altered("qwen2", extras | {HEAD: embedding}))
     assert model.output_weight.cpu().equal(embedding)
     save_model(model, tmp_path / "out")
-    assert extras.keys() - load_file(tmp_path / "out/model.safetensors").keys() == {
-        next(iter(extras))
-    }
+    assert extras.keys() - tensors_of(tmp_path / "out").keys() == {next(iter(extras))}
 
 
 def test_zero_shared_experts(tmp_path):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import mcore_compat
 from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
-from mcore_trainer.models import saving
+from mcore_trainer.models import files
 from support.fp8 import dequantized, quantize, tensors_of
 from support.models import (
     available,
@@ -65,7 +65,7 @@ def test_an_untrained_export_has_the_same_bytes(name, scales, dtype, checkpoint,
 @pytest.mark.parametrize("stacked", [False, True])
 def test_a_multimodal_one_too_in_shards(stacked, tmp_path, monkeypatch):
     fp8, _ = quantize(save_multimodal("qwen3_5_moe", tmp_path / "bf16", stacked), tmp_path)
-    monkeypatch.setattr(saving, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(files, "SHARD_BYTES", 100_000)
     save_model(load_model(fp8), first := tmp_path / "first")
     assert len(list(first.glob("model-*"))) > 3
     save_model(load_model(first), second := tmp_path / "second")

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText
 
@@ -10,6 +9,7 @@ from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
+from support.fp8 import tensors_of
 from support.models import (
     needs_gdn,
     needs_gdn2,
@@ -26,7 +26,7 @@ TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 def stored(folder):
-    return load_file(folder / "model.safetensors")
+    return tensors_of(folder)
 
 
 @pytest.mark.parametrize(

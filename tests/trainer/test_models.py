@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
-from mcore_trainer.models import saving
+from mcore_trainer.models import files
 from support.gradients import gradients, oracle_gradients
 from support.kernels import relative_error
 from support.models import HYBRID, TINY, available, oracle, oracle_log_probs, random_sequences
@@ -98,7 +98,7 @@ def test_shards_replace_an_earlier_model_and_load_again(checkpoint, tmp_path, mo
     save_model(model, tmp_path)
     with torch.no_grad():
         model.output_weight.mul_(2)
-    monkeypatch.setattr(saving, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(files, "SHARD_BYTES", 60_000)
     save_model(model, tmp_path)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 3
     expected = log_probs(model, [sequence])[0].cpu()

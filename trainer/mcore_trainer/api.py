@@ -50,6 +50,7 @@ def log_probs(
     model: Model, sequences: Sequence[torch.Tensor], temperature: float = 1.0
 ) -> list[torch.Tensor]:
     """For each 1-D tensor of tokens, the log-prob of every token but the first. Differentiable."""
+    from .models import eager
     from .models.scoring import Scoring
 
     for number, sequence in enumerate(sequences):
@@ -61,7 +62,7 @@ def log_probs(
     lengths = torch.tensor([len(sequence) for sequence in sequences])
     tokens = torch.cat([sequence.cpu().long() for sequence in sequences])
     scoring = Scoring.of(model, tokens, lengths, lengths - 1)
-    result, _ = scoring.log_probs(model, scoring.forward(model), temperature)
+    result = eager.log_probs(model, scoring, temperature)
     return list(result.split((lengths - 1).tolist()))
 
 

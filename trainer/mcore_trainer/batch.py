@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -23,21 +23,34 @@ class Batch:
     lengths: torch.Tensor
     response_lengths: torch.Tensor
     fields: Fields = field(default_factory=dict)
+    routes: torch.Tensor | None = None
+    """The experts that the sampler chose for each of `tokens`."""
 
     @classmethod
     def of(cls, prompts: Sequence[Sequence[int]], completions: Sequence[Completion]) -> Batch:
         """One sample for each pair, with the sampler's `rollout_log_probs`."""
         samples = [[*prompt, *x.tokens] for prompt, x in zip(prompts, completions, strict=True)]
         log_probs = np.fromiter(chain.from_iterable(x.log_probs for x in completions), np.float32)
+        routes = [x.routes for x in completions if x.routes is not None]
         return cls(
             torch.from_numpy(np.fromiter(chain.from_iterable(samples), np.int64)),
             torch.tensor([len(sample) for sample in samples]),
             torch.tensor([len(x.tokens) for x in completions]),
             {"rollout_log_probs": torch.from_numpy(log_probs)},
+            torch.from_numpy(np.concatenate(routes)) if routes else None,
         )
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def for_role(self, role: str) -> Batch:
+        """The routes are the actor's; other models choose their own experts."""
+        return self if role == "actor" else replace(self, routes=None)
+
+    def blank(self) -> Batch:
+        """One sample with these fields, and no response."""
+        fields = {name: values[:0] for name, values in self.fields.items()}
+        return Batch(torch.tensor([0]), torch.tensor([1]), torch.tensor([0]), fields)
 
     def select(self, rows: torch.Tensor | slice) -> Batch:
         """A copy of some samples."""
@@ -45,15 +58,23 @@ class Batch:
         def positions(lengths: torch.Tensor) -> torch.Tensor:
             return spans((lengths.cumsum(0) - lengths)[rows], lengths[rows])
 
-        in_responses = positions(self.response_lengths)
+        in_samples, in_responses = positions(self.lengths), positions(self.response_lengths)
         return Batch(
-            self.tokens[positions(self.lengths)],
+            self.tokens[in_samples],
             self.lengths[rows].clone(),
             self.response_lengths[rows].clone(),
             {name: values[in_responses] for name, values in self.fields.items()},
+            None if self.routes is None else self.routes[in_samples],
         )
 
 
 def join(parts: Sequence[Fields]) -> Fields:
     """The fields of consecutive parts of a batch, as those of the whole."""
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def reunite(parts: Sequence[Fields], rows: Sequence[torch.Tensor], batch: Batch) -> Fields:
+    """The fields of `batch.select(x)` for each x of `rows`, as those of the whole."""
+    lengths, chosen = batch.response_lengths, torch.cat(list(rows))
+    places = spans((lengths.cumsum(0) - lengths)[chosen], lengths[chosen])
+    return {name: x.index_copy(0, places, x) for name, x in join(parts).items()}

@@ -1,4 +1,4 @@
-"""The error that the command shows as a message, with no traceback."""
+"""The errors that the command shows as a message, with no traceback."""
 
 from __future__ import annotations
 
@@ -8,6 +8,24 @@ from contextlib import contextmanager
 
 class InputError(ValueError):
     """Something that the user supplied cannot be used. The message says what, and where."""
+
+
+class JobError(RuntimeError):
+    """A job that started well cannot go on. The message says why, and what to do."""
+
+
+class WorkerDied(JobError):
+    """The other workers may be waiting for it, so all must be replaced."""
+
+
+@contextmanager
+def out_of_memory(during: str, advice: str) -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise JobError(f"Out of GPU memory in {during}. {advice}\n{error}") from error
 
 
 @contextmanager

@@ -27,7 +27,7 @@ _CONFIG = "resolved_config.yaml"
 _WORKERS = "workers.json"
 _LATEST = "latest_checkpointed_iteration.txt"
 _MANIFEST = "checkpoint.json"
-_ACTOR = "actor/model/huggingface"
+ACTOR_MODEL = "actor/model/huggingface"
 
 
 class RunFolder:
@@ -76,7 +76,7 @@ class RunFolder:
     def save(self, step: int, save_actor: Callable[[Path], None]) -> None:
         """The pointer to the newest checkpoint moves only once that is whole."""
         folder = self.path / f"global_step_{step}"
-        save_actor(folder / _ACTOR)
+        save_actor(folder)
         (folder / _MANIFEST).write_text(json.dumps({"format": FORMAT, "step": step}))
         pointer = folder / _LATEST
         pointer.write_text(str(step))
@@ -95,7 +95,7 @@ class RunFolder:
             raise InputError(f"{target} is in use; export into a new or empty folder.")
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".exporting-") as staging:
-            model = shutil.copytree(folder / _ACTOR, Path(staging, "model"))
+            model = shutil.copytree(folder / ACTOR_MODEL, Path(staging, "model"))
             if quantize:
                 from .models.fp8 import quantize_folder
 

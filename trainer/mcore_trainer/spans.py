@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+import heapq
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 
 import torch
 
@@ -31,10 +30,12 @@ def runs_within(sizes: Sequence[int], budget: float, max_count: int | None = Non
     return [*runs, slice(start, len(sizes))] if sizes else []
 
 
-def even_runs(sizes: Sequence[int], count: int) -> list[slice]:
-    """Cut items into `count` consecutive runs of about equal size, none empty unless it must be."""
-    ends, cuts = list(accumulate(sizes)), [0]
-    for part in range(1, count):
-        ideal = bisect_right(ends, sum(sizes) * part / count)
-        cuts.append(min(max(min(ideal, len(sizes) - count + part), cuts[-1] + 1), len(sizes)))
-    return [slice(*pair) for pair in pairwise([*cuts, len(sizes)])]
+def balanced(sizes: Sequence[int], count: int) -> list[list[int]]:
+    """Deal the items' numbers into `count` sorted shares, whose sums differ by one item at most."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, share) for share in range(count)]
+    for item in sorted(range(len(sizes)), key=lambda x: -sizes[x]):
+        load, share = loads[0]
+        shares[share].append(item)
+        heapq.heapreplace(loads, (load + sizes[item], share))
+    return [sorted(share) for share in shares]

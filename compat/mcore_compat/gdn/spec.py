@@ -11,7 +11,8 @@ from megatron.core.models.gpt import experimental_attention_variant_module_specs
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from ..local_backend import Norm, backend_of
+from ..local_backend import backend_of
+from ..norms import Norm
 
 
 class OutputNorm(Norm):

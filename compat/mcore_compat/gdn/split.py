@@ -15,7 +15,8 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.module import MegatronModule
 
 from ..fp8 import without_fp8
-from ..local_backend import NormLinear, norm_parameters, normalize
+from ..local_backend import NormLinear
+from ..norms import norm_parameters, normalize
 from .layout import gdn_attribute
 
 _FUSED, _LARGE, _SMALL = "in_proj", "in_proj_qkvz", "in_proj_ba"

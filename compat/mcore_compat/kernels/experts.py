@@ -31,7 +31,7 @@ def _grouped_linear(
     Expert `e` has the rows `order[bounds[e]:bounds[e + 1]]`.
     """
     out = x.new_empty(len(order), len(experts.weights[0]))
-    for weight, rows in zip(experts.weights, order.split(bounds.diff().tolist()), strict=True):
+    for weight, rows in zip(experts.weights, order.tensor_split(bounds.tolist())[1:], strict=False):
         out[rows] = F.linear(x[rows // (len(order) // len(x))], weight)
     return out
 
@@ -93,10 +93,18 @@ def mix_experts(
     gates: torch.Tensor,
     up: ExpertWeights,
     down: ExpertWeights,
+    *,
+    partial: bool = False,
 ) -> torch.Tensor:
-    """For each row of `x`, the sum of its `chosen` SwiGLU experts, weighted by `gates`."""
+    """For each row of `x`, the sum of its `chosen` SwiGLU experts, weighted by `gates`.
+
+    With `partial`, a number outside the given experts stands for another rank's, and adds nothing.
+    """
     experts, order = chosen.flatten().sort()
     every = torch.arange(len(up.weights) + 1, device=x.device)
     bounds = torch.searchsorted(experts, every, out_int32=True)
     outputs = grouped_linear(swiglu(grouped_linear(x, up, order, bounds)), down, order, bounds)
-    return (outputs.view(*chosen.shape, -1) * gates[..., None]).sum(dim=1).to(x.dtype)
+    outputs = outputs.view(*chosen.shape, -1)
+    if partial:
+        outputs = outputs.where(((chosen >= 0) & (chosen < len(up.weights)))[..., None], 0)
+    return (outputs * gates[..., None]).sum(dim=1).to(x.dtype)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import triton
 import triton.language as tl
 
+from ..collectives import joined, summed
 from .matmul import matmul_fp32
 from .twin import Twin
 
@@ -78,7 +80,8 @@ def _logit_grads(
     """The gradient of the logits, from `[rows, 2]` gradients of the log-prob and the entropy."""
     log_probs = logits / temperature - stats[:, 2:]
     result = -log_probs.exp() * (grads[:, :1] + grads[:, 1:] * (log_probs + stats[:, 1:2]))
-    return (result.scatter_add_(1, targets[:, None], grads[:, :1]) / temperature).to(dtype)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return ((result + is_target * grads[:, :1]) / temperature).to(dtype)
 
 
 @triton.jit
@@ -129,6 +132,15 @@ def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[slice,
         yield rows, matmul_fp32(hidden[rows], weight.T)
 
 
+def _over_ranks(stats: torch.Tensor, here: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """`row_stats` of the whole vocabulary, from those of each rank's part."""
+    _, _, log_sum = own = stats.T
+    whole = joined(log_sum[None], group).logsumexp(dim=0)
+    log_share = log_sum - whole
+    terms = torch.stack([(own[0] + log_share) * here, log_share.exp() * (own[1] - log_share)])
+    return torch.stack([*summed(terms, group), whole], dim=1)
+
+
 class _TokenLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -137,12 +149,16 @@ class _TokenLogProbs(torch.autograd.Function):
         weight: torch.Tensor,
         targets: torch.Tensor,
         temperature: float,
+        group: dist.ProcessGroup | None,
     ) -> torch.Tensor:
         stats = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
+        nearest = targets.clamp(0, len(weight) - 1)
         for rows, logits in _chunks(hidden, weight):
-            stats[rows] = row_stats(logits, targets[rows], temperature)
+            stats[rows] = row_stats(logits, nearest[rows], temperature)
+        if group is not None:
+            stats = _over_ranks(stats, nearest == targets, group)
         ctx.save_for_backward(hidden, weight, targets, stats)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.group = temperature, group
         return stats[:, :2].clone()
 
     @staticmethod
@@ -158,20 +174,37 @@ class _TokenLogProbs(torch.autograd.Function):
             )
             torch.mm(of_logits, weight, out=of_hidden[rows])
             matmul_fp32(of_logits.T, hidden[rows], add_to=of_weight)
-        return of_hidden, of_weight.to(weight.dtype), None, None
+        if ctx.group is not None:
+            summed(of_hidden, ctx.group)
+        return of_hidden, of_weight.to(weight.dtype), None, None, None
 
 
 def token_log_probs(
-    hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, temperature: float = 1.0
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    targets: torch.Tensor,
+    temperature: float = 1.0,
+    *,
+    group: dist.ProcessGroup | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each target's log-prob, and the entropy, under softmax(hidden @ weight.T / temperature).
 
-    `hidden` is `[tokens, width]` and `weight` the whole `[vocabulary, width]` output layer. Both
+    `hidden` is `[tokens, width]` and `weight` the `[vocabulary, width]` output layer, or this
+    rank's rows of it in a tensor-parallel `group`. Rows from `vocab_size` on are padding. Both
     results are fp32 and differentiable.
     """
     if not temperature > 0:
         raise ValueError(f"The temperature must be positive, not {temperature}.")
-    in_range = ((targets >= 0) & (targets < len(weight))).all()
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    first, vocab_size = rank * len(weight), vocab_size or ranks * len(weight)
+    if vocab_size <= (ranks - 1) * len(weight):
+        raise ValueError(f"A vocabulary of {vocab_size} leaves the last rank only padding.")
+    if first + len(weight) > vocab_size:
+        weight = weight[: vocab_size - first]
+    in_range = ((targets >= 0) & (targets < vocab_size)).all()
     torch._assert_async(in_range, "a target is outside the vocabulary")
-    both = _TokenLogProbs.apply(hidden, weight, targets.contiguous(), temperature)
+    both = _TokenLogProbs.apply(
+        hidden, weight, targets - first, temperature, group if ranks > 1 else None
+    )
     return both[:, 0], both[:, 1]

@@ -1,16 +1,19 @@
-"""mcore's attention without Transformer Engine refuses packed input and MLA."""
+"""mcore's attention without Transformer Engine refuses packs, MLA and context parallelism."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from mcore_compat.probes import takes
 
 from ..engine import Edits, Gate, Patch
+from .arguments import Call
 from .source import upstream
+from .temporary import temporarily
 
 _TARGET = "megatron.core.transformer.dot_product_attention"
 
@@ -79,10 +82,46 @@ def _refuse_unsupported(attention: Any, params: Any, bias: Any, causal: bool) ->
         raise NotImplementedError(f"Packed attention with {found[0]} needs Transformer Engine.")
 
 
-def _refuses_packs(module: ModuleType) -> bool:
+def _init_split(
+    init: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    ranks, heads = config.context_parallel_size, config.num_attention_heads
+    if heads % (ranks * config.tensor_model_parallel_size):
+        raise ValueError(
+            f"Without Transformer Engine, the {heads} attention heads must divide among the "
+            "tensor- and context-parallel ranks."
+        )
+    with temporarily(config, context_parallel_size=1):
+        init(self, config, *args, **kwargs)
+
+
+def _forward_split(forward: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.config.context_parallel_size == 1:
+        return forward(self, *args, **kwargs)
+    from mcore_compat.context_parallel import attend_by_heads
+    from mcore_compat.parallel import process_groups
+    from mcore_compat.rows import Rows, is_packed, padded_boundaries
+
+    call = Call(forward, self, *args, **kwargs)
+    if not is_packed(params := call["packed_seq_params"]):
+        raise NotImplementedError("Context parallelism without packs needs Transformer Engine.")
+    return attend_by_heads(
+        lambda query, key, value: call.run(query=query, key=key, value=value),
+        tuple(Rows.of(call[name]) for name in ("query", "key", "value")),
+        padded_boundaries(params),
+        process_groups().cp,
+    )
+
+
+def _asserts(text: str, module: ModuleType) -> bool:
     import inspect
 
-    return "assert packed_seq_params is None" in inspect.getsource(module.DotProductAttention)
+    return text in inspect.getsource(module.DotProductAttention)
+
+
+def _install_split(module: ModuleType, edits: Edits) -> None:
+    edits.wrap(module.DotProductAttention, "__init__", _init_split)
+    edits.wrap(module.DotProductAttention, "forward", _forward_split)
 
 
 def _install_widths(module: ModuleType, edits: Edits) -> None:
@@ -98,7 +137,7 @@ PATCHES = (
         name="local_attention_packed",
         kind="fix",
         target=_TARGET,
-        gate=Gate(">=0.12", _refuses_packs),
+        gate=Gate(">=0.12", partial(_asserts, "assert packed_seq_params is None")),
         reason="Attention without Transformer Engine refuses packed sequences.",
         install=_install_packs,
         upstream=upstream("0.18.2", _TARGET),
@@ -111,6 +150,16 @@ PATCHES = (
         gate=Gate(">=0.12", lambda module: not takes(module.DotProductAttention, "k_channels")),
         reason="Attention without Transformer Engine rejects the head widths that MLA passes.",
         install=_install_widths,
+        upstream=upstream("0.18.2", _TARGET),
+        layer="DotProductAttention",
+    ),
+    Patch(
+        name="local_attention_cp",
+        kind="fix",
+        target=_TARGET,
+        gate=Gate(">=0.12", partial(_asserts, "Context parallelism is only supported by")),
+        reason="Attention without Transformer Engine refuses context parallelism.",
+        install=_install_split,
         upstream=upstream("0.18.2", _TARGET),
         layer="DotProductAttention",
     ),

@@ -128,18 +128,24 @@ def _hybrid(hf: Any, variant: str = "gdn") -> Fields:
         "attention_output_gate": True,
         "layernorm_zero_centered_gamma": True,
     }
+    if not (experts := _qwen_experts(hf)):
+        return fields
+    return fields | experts | {"moe_shared_expert_gate": True}
+
+
+def _qwen_experts(hf: Any) -> Fields:
     dense, step = getattr(hf, "mlp_only_layers", ()), getattr(hf, "decoder_sparse_step", 1)
     is_moe = [int(i not in dense and (i + 1) % step == 0) for i in range(hf.num_hidden_layers)]
     if not getattr(hf, "num_experts", 0) or not any(is_moe):
-        return fields
-    shared = hf.shared_expert_intermediate_size
-    return fields | _experts(hf, is_moe, hf.num_experts, shared) | {"moe_shared_expert_gate": True}
+        return {}
+    return _experts(hf, is_moe, hf.num_experts, getattr(hf, "shared_expert_intermediate_size", 0))
 
 
 FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "llama": _llama,
     "qwen2": lambda hf: _llama(hf) | {"add_qkv_bias": True},
     "qwen3": lambda hf: _llama(hf) | {"qk_layernorm": True},
+    "qwen3_moe": lambda hf: _llama(hf) | {"qk_layernorm": True} | _qwen_experts(hf),
     "deepseek_v3": _deepseek_v3,
     "deepseek_v32": lambda hf: _sparse(hf, interleaved=False),
     "glm_moe_dsa": lambda hf: _sparse(hf, interleaved=True) | _shared_indices(hf),
@@ -156,6 +162,8 @@ def config_fields(hf: Any) -> Fields:
     hybrid = hf.model_type in (*_QWEN_HYBRIDS, "gdn2")
     settings += [("layer_types", x, (kind, "linear_attention")[: 1 + hybrid]) for x in kinds]
     settings.append(("rope_type", rope["rope_type"], _ROPE_TYPES))
+    if hf.model_type == "qwen3_moe":
+        settings.append(("sliding_window", hf.sliding_window, (None,)))
     if not hybrid:
         settings.append(("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,)))
     for name, value, fine in settings:

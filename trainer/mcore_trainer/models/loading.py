@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
-from itertools import groupby
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
+from megatron.core import tensor_parallel
 
-import mcore_compat
-
-from ..errors import InputError, reading
+from ..errors import InputError
+from .files import Reader
 from .fp8 import CODES, SUFFIX, BlockFP8
 from .model import Model
-from .source import Source
+from .shards import Outline
+from .source import Source, weight_files
 from .stored import Stored, others
+from .transfer import read_shards
 
 logger = logging.getLogger(__name__)
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 def load(
@@ -38,33 +37,41 @@ def load(
     if source.starts_at_random:
         logger.warning("%s has no weights, so the model starts from random ones.", source.folder)
         return _at_random(source, dtype, device, overrides, critic)
-    homes = {name: shard for shard in source.shards() for name in _names_in(shard)}
+    files = Reader(weight_files(source.folder))
     model = Model(source, dtype, device, overrides, critic=critic)
-    stored = model.stored = Stored.of(homes)
+    stored = model.stored = Stored.of(files.homes)
+    names = set(files.homes)
     if getattr(source.config, "quantization_config", None):
-        scales = {
-            x.removesuffix(SUFFIX): t.clone() for x, t in _read(homes, filter(_is_scale, homes))
-        }
+        scales = {x.removesuffix(SUFFIX): files[x].clone() for x in names if x.endswith(SUFFIX)}
         stored.fp8 = BlockFP8((source.folder / "config.json").read_text("utf-8"), scales, {}, {})
-        homes = {name: shard for name, shard in homes.items() if not _is_scale(name)}
-    parts, carried = model.parts(model.weights()), others(homes)
-    passed_over = {_HEAD} | {name for name in homes if name.endswith("rotary_emb.inv_freq")}
-    _refuse(source, "lacks", parts.keys() - homes.keys())
-    _refuse(source, "has unused", homes.keys() - parts.keys() - carried - passed_over)
-
-    for name, tensor in _read(homes, parts):
-        if tensor.shape != parts[name].shape:
+        names = {name for name in names if not name.endswith(SUFFIX)}
+    shards, carried = model.shards(), others(names)
+    outline = Outline.of(shards.values())
+    parts = model.parts(outline.tensors)
+    passed_over = {_HEAD} | {name for name in names if name.endswith("rotary_emb.inv_freq")}
+    _refuse(source, "lacks", parts.keys() - names)
+    _refuse(source, "has unused", names - parts.keys() - carried - passed_over)
+    for name, part in parts.items():
+        if files.shapes[name] != part.shape:
             raise InputError(
-                f"{homes[name]}: {name} has shape {tuple(tensor.shape)}, "
-                f"but config.json gives {parts[name].shape}."
+                f"{files.homes[name]}: {name} has shape {files.shapes[name]}, "
+                f"but config.json gives {part.shape}."
             )
-        parts[name].write(_real(source, stored, name, tensor.to(device)))
+    if _HEAD in names and _HEAD not in parts and not critic:
+        _check_tied(files, f"{stored.prefix}embed_tokens.weight")
+
+    def read(name: str) -> torch.Tensor:
+        return _real(source, stored, name, files[name].to(device))
+
+    for shard, values in read_shards(model, shards, outline, read):
+        shard.tensor.detach().copy_(values)
     if exportable and dist.get_rank() == 0:
-        for name, tensor in _read(homes, carried):
-            kind = torch.bfloat16 if tensor.dtype == CODES else tensor.dtype
+        for name in sorted(carried):
+            kind = torch.bfloat16 if (tensor := files[name]).dtype == CODES else tensor.dtype
             stored.carried[name] = _real(source, stored, name, tensor).to(kind, copy=True)
-    if _HEAD in homes and _HEAD not in parts and not critic:
-        _check_tied(model, homes[_HEAD])
+        if stored.fp8:  # This rank records the form of the other ranks' tensors too.
+            for name in sorted(parts.keys() - stored.fp8.scales.keys()):
+                stored.fp8.decode(name, files[name])
     return model
 
 
@@ -78,18 +85,8 @@ def _at_random(
     } | fields
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)
-        mcore_compat.init_parallel(seed=0)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
         return Model(source, dtype, device, fields, critic=critic)
-
-
-def _is_scale(name: str) -> bool:
-    return name.endswith(SUFFIX)
-
-
-def _read(homes: dict[str, Path], names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    for shard, group in groupby(sorted(names, key=homes.__getitem__), key=homes.__getitem__):
-        with safe_open(shard, framework="pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in group)
 
 
 def _real(source: Source, stored: Stored, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -101,13 +98,6 @@ def _real(source: Source, stored: Stored, name: str, tensor: torch.Tensor) -> to
     return stored.fp8.decode(name, tensor) if stored.fp8 else tensor
 
 
-def _names_in(shard: Path) -> list[str]:
-    """Empty tensors hold no weights: transformers stores them for zero shared experts."""
-    with reading(shard), safe_open(shard, framework="pt") as file:
-        names = file.keys()
-        return [name for name in names if all(file.get_slice(name).get_shape())]
-
-
 def _refuse(source: Source, problem: str, names: Collection[str]) -> None:
     if names:
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
@@ -116,10 +106,9 @@ def _refuse(source: Source, problem: str, names: Collection[str]) -> None:
         )
 
 
-def _check_tied(model: Model, shard: Path) -> None:
-    with safe_open(shard, framework="pt") as file:
-        if not file.get_tensor(_HEAD).to(model.output_weight).equal(model.output_weight):
-            raise InputError(
-                f"{shard}: {_HEAD} differs from {_EMBEDDING}, but config.json ties them. "
-                "Set tie_word_embeddings to false there."
-            )
+def _check_tied(files: Reader, embedding: str) -> None:
+    if not files[_HEAD].to(files[embedding].dtype).equal(files[embedding]):
+        raise InputError(
+            f"{files.homes[_HEAD]}: {_HEAD} differs from {embedding}, but config.json ties them. "
+            "Set tie_word_embeddings to false there."
+        )

@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
 
+from mcore_compat import process_groups
+from mcore_compat.collectives import from_each
 from mcore_compat.kernels.matmul import matmul_fp32
 
 from ..errors import InputError, reading
 from .names import Part
+from .shards import Outline, Shard
 
 FOLDER = "lora_adapter"
 Targets = str | Sequence[str]
@@ -29,23 +34,34 @@ _NEVER = re.compile(r"embed_tokens|lm_head|\.mlp\.gate$|\.experts\.|\.indexer\."
 
 
 class _Pair(torch.nn.Module):
-    """The adapter of one transformers module, which may be some rows of an mcore weight."""
+    """The adapter of one transformers module, which may be some rows of an mcore weight.
 
-    def __init__(self, module: str, part: Part, rank: int, generator: torch.Generator) -> None:
+    Every tensor-parallel rank holds it whole, and finds a part of its gradient.
+    """
+
+    def __init__(self, module: str, shape: Sequence[int], rank: int, device: torch.device) -> None:
         super().__init__()
-        self.module, self.part, self.base = module, part, part.read()
-        (outputs, inputs), device = part.shape, self.base.device
+        self.module, (outputs, inputs) = module, shape
+        generator = torch.Generator().manual_seed(zlib.crc32(module.encode()))  # For any layout.
         a = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
         self.a = torch.nn.Parameter(a.to(device))
         self.b = torch.nn.Parameter(torch.zeros(outputs, rank, device=device))
+        for factor in (self.a, self.b):
+            factor.sequence_parallel = True  # type: ignore[attr-defined]
+
+
+class _Merged(NamedTuple):
+    shard: Shard
+    base: torch.Tensor
+    pairs: list[_Pair]
 
 
 class Adapter(torch.nn.Module):
-    """fp32 factors for the `weights` that `targets` names. `parts_of` says how they are stored."""
+    """fp32 factors for the `shards` that `targets` names. `parts_of` says how they are stored."""
 
     def __init__(
         self,
-        weights: Mapping[str, torch.Tensor],
+        shards: Mapping[str, Shard],
         parts_of: PartsOf,
         rank: int,
         alpha: float,
@@ -54,37 +70,58 @@ class Adapter(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._rank, self._alpha, self._parts_of = rank, alpha, parts_of
-        self._merged: list[torch.Tensor] = []
+        self._merged: list[_Merged] = []
         self.pairs = torch.nn.ModuleList()
-        generator = torch.Generator().manual_seed(0)  # All ranks start alike.
-        for name, parts in _chosen(weights, parts_of, targets, excluded).items():
-            pairs = [_Pair(module, part, rank, generator) for module, part in parts.items()]
+        outline = Outline.of(shards.values())
+        chosen = _chosen(outline.tensors, parts_of, targets, excluded)
+        if len({outline.stages[name] for name in chosen}) < process_groups().pp.size():
+            raise InputError("target_modules must name a layer in every pipeline stage.")
+        for name in filter(shards.__contains__, chosen):
+            weight = shards[name].tensor.requires_grad_()
+            pairs = [_Pair(k, part.shape, rank, weight.device) for k, part in chosen[name].items()]
             self.pairs.extend(pairs)
-            self._merged.append(weights[name].requires_grad_())
-            weights[name].register_post_accumulate_grad_hook(partial(self._project, name, pairs))
-        self._last_merged = self._factors()
+            self._merged.append(merged := _Merged(shards[name], weight.detach().clone(), pairs))
+            weight.register_post_accumulate_grad_hook(partial(self._project, merged))
+        self._last_merged = self._flat()
 
-    def _factors(self) -> torch.Tensor:
+    def factors(self) -> dict[str, torch.Tensor]:
+        pairs = [pair for merged in self._merged for pair in merged.pairs]
+        return {f"{x.module}.lora_{k}": v for x in pairs for k, v in {"A": x.a, "B": x.b}.items()}
+
+    def gathered(self) -> dict[str, torch.Tensor]:
+        """The `factors` of all pipeline stages, on the CPU."""
+        own = {name: factor.detach().cpu() for name, factor in self.factors().items()}
+        return {k: v for theirs in from_each(own, process_groups().pp) for k, v in theirs.items()}
+
+    @property
+    def bases(self) -> list[torch.Tensor]:
+        return [merged.base for merged in self._merged]
+
+    def _flat(self) -> torch.Tensor:
         return torch.cat([factor.detach().flatten() for factor in self.parameters()])
 
     @torch.no_grad()
     def merge(self) -> None:
         """Bring the weights up to date. mcore's optimizers leave no other trace of a step."""
-        if (factors := self._factors()).equal(self._last_merged):
+        if (factors := self._flat()).equal(self._last_merged):
             return
         dither = torch.Generator(factors.device).manual_seed(0)  # Alike in every merge and rank.
-        for pair in self._pairs():
-            merged = torch.addmm(pair.base.float(), pair.b, pair.a, alpha=self._alpha / self._rank)
-            if pair.base.dtype == torch.bfloat16:
+        for shard, base, pairs in self._merged:
+            parts = self._parts_of({shard.name: (change := factors.new_zeros(shard.shape))})
+            for pair in pairs:
+                parts[f"{pair.module}.weight"].write(pair.b @ pair.a)
+            merged = base.float().add(shard.cut(change), alpha=self._alpha / self._rank)
+            if base.dtype == torch.bfloat16:
                 _round_without_bias(merged, dither)
-            pair.part.write(merged)
+            shard.tensor.detach().copy_(merged)
         self._last_merged = factors
 
-    def _project(self, name: str, pairs: list[_Pair], weight: torch.Tensor) -> None:
+    def _project(self, merged: _Merged, weight: torch.Tensor) -> None:
         assert weight.grad is not None
-        parts, weight.grad = self._parts_of({name: weight.grad}), None
+        parts = self._parts_of({merged.shard.name: merged.shard.spread(weight.grad, 0.0)})
+        weight.grad = None
         factors, grads = [], []
-        for pair in pairs:
+        for pair in merged.pairs:
             grad = parts[f"{pair.module}.weight"].read(copy=False)
             a, b = (x.detach().to(grad.dtype) for x in (pair.a, pair.b))
             factors += [pair.a, pair.b]
@@ -95,33 +132,28 @@ class Adapter(torch.nn.Module):
     @contextmanager
     def alone(self) -> Iterator[None]:
         """A DDP wrapper or an optimizer that is built inside keeps nothing for merged weights."""
-        for weight in self._merged:
-            weight.requires_grad_(False)
+        for merged in self._merged:
+            merged.shard.tensor.requires_grad_(False)
         try:
             yield
         finally:
-            for weight in self._merged:
-                weight.requires_grad_(True)
+            for merged in self._merged:
+                merged.shard.tensor.requires_grad_(True)
 
-    def _pairs(self) -> list[_Pair]:
-        return list(self.pairs)  # type: ignore[arg-type]
-
-    def save(self, folder: Path, base_model: str, multimodal: bool) -> None:
+    def save(
+        self, factors: Mapping[str, torch.Tensor], folder: Path, base_model: str, multimodal: bool
+    ) -> None:
         """In PEFT's format, which names modules as transformers builds them, not as stored."""
         layers = "model.language_model.layers." if multimodal else "model.layers."
-        pairs = {layers + pair.module.partition(".layers.")[2]: pair for pair in self._pairs()}
-        tensors = {
-            f"base_model.model.{module}.lora_{letter}.weight": factor.detach().cpu()
-            for module, pair in pairs.items()
-            for letter, factor in {"A": pair.a, "B": pair.b}.items()
-        }
+        factors = {layers + name.partition(".layers.")[2]: x for name, x in factors.items()}
+        tensors = {f"base_model.model.{name}.weight": x for name, x in factors.items()}
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base_model,
             "r": self._rank,
             "lora_alpha": self._alpha,
-            "target_modules": list(pairs),
+            "target_modules": [x.removesuffix(".lora_A") for x in factors if x.endswith("A")],
         }
         folder.mkdir()
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,10 +18,12 @@ from .lora import Adapter, Targets
 from .names import Part, transformers_parts
 from .rotary import Rotary, frequencies, scale_rotated
 from .routing import Router
+from .shards import Shard, locate
 from .source import Source
 from .stored import Stored
 
 _LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms do not follow `rms_norm_eps`.
+_ADDED = re.compile(r"^value_head\.|\.lora_[AB]$")
 _KEPT_IN_FP32 = ("A_log", "dt_bias", "out_norm.weight")  # Qwen3.5 stores two of them so.
 
 
@@ -43,17 +47,24 @@ class Model(GPTModel):
         partial = 2 * len(inv_freq) < width
         if not latent and not partial and factor != 1:  # On queries and keys, so twice on scores.
             fields["softmax_scale"] = factor**2 * width**-0.5
-        config = _config(dtype, device, fields | overrides)
+        groups = mcore_compat.process_groups()
         tied = hf.tie_word_embeddings or source.config.tie_word_embeddings
-        super().__init__(
-            config=config,
-            transformer_layer_spec=mcore_compat.block_spec(config),
-            vocab_size=hf.vocab_size,
-            max_sequence_length=hf.max_position_embeddings,
-            share_embeddings_and_output_weights=critic or tied,
-            position_embedding_type="rope",
-            **mcore_compat.group_kwargs(GPTModel),
-        )
+        with _refusals():
+            config = _config(dtype, device, fields | overrides)
+            super().__init__(
+                config=config,
+                transformer_layer_spec=mcore_compat.block_spec(config),
+                vocab_size=hf.vocab_size + -hf.vocab_size % groups.tp.size(),
+                pre_process=groups.pp.rank() == 0,
+                post_process=groups.pp.rank() == groups.pp.size() - 1,
+                max_sequence_length=hf.max_position_embeddings,
+                share_embeddings_and_output_weights=tied and not critic,
+                position_embedding_type="rope",
+                **mcore_compat.group_kwargs(GPTModel),
+            )
+        self.vocab_size = hf.vocab_size
+        self.device = device
+        self.is_split = max(x.size() for x in (groups.model, groups.cp, groups.ep)) > 1
         self.source = source
         self.stored = Stored()
         self.adapter: Adapter | None = None
@@ -72,8 +83,9 @@ class Model(GPTModel):
                 # Without a loss of its own it gets no gradient, and weight decay would erode it.
                 indexer.requires_grad_(bool(config.dsa_indexer_loss_coeff))
             if hasattr(layer.mlp, "router"):
-                Router.adopt(layer.mlp.router, hf)
-        if critic:
+                Router.adopt(layer, hf)
+        if critic and self.post_process:
+            del self.output_layer
             self.value_head = torch.nn.Linear(hf.hidden_size, 1, bias=False)
             torch.nn.init.zeros_(self.value_head.weight)
         self.to(device)
@@ -81,27 +93,46 @@ class Model(GPTModel):
             parameter.data = parameter.data.to(
                 torch.float32 if name.endswith(_KEPT_IN_FP32) else dtype
             )
+        # The gradient norm counts a weight on every rank only if it is marked as split, which mcore
+        # does as part of random initialisation.
+        for shard in self.shards().values():
+            shard.tensor.tensor_model_parallel = bool(shard.spans)  # type: ignore[attr-defined]
 
     def weights(self) -> dict[str, torch.Tensor]:
         """The tensors that checkpoints hold, by `named_weights`' names."""
         ours = "value_head.", "adapter."
         return {k: v for k, v in mcore_compat.named_weights(self).items() if not k.startswith(ours)}
 
+    def shards(self) -> dict[str, Shard]:
+        """This rank's `weights`, by their names in the whole model."""
+        return locate(self, self.weights())
+
+    def trained_shards(self) -> dict[str, Shard]:
+        """What an optimizer changes: a value head, and an adapter or else the weights."""
+        own = {k: v for k, v in self.named_parameters() if k.startswith("value_head.")}
+        own |= self.adapter.factors() if self.adapter else {}
+        weights = {} if self.adapter else self.shards()
+        trained = {name: shard for name, shard in weights.items() if shard.tensor.requires_grad}
+        return trained | {name: Shard.whole(name, tensor) for name, tensor in own.items()}
+
     def parts(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Part]:
-        """Views of `weights`, or of tensors like them, by the names that the source gives them."""
-        return self.stored.rename(
-            transformers_parts(tensors, self.config, self.source.config.model_type)
-        )
+        """Views of whole tensors, named as shards are, by the names that the source gives them."""
+        ours = {k: Part([v], tuple(v.shape)) for k, v in tensors.items() if _ADDED.search(k)}
+        theirs = {name: tensor for name, tensor in tensors.items() if name not in ours}
+        named = transformers_parts(theirs, self.config, self.source.config.model_type)
+        return self.stored.rename(named) | ours
 
     def adapt(self, rank: int, alpha: float, targets: Targets, excluded: Targets | None) -> None:
         """From now on, train only a LoRA adapter, and a critic's value head."""
-        weights = {k: v.requires_grad_(False) for k, v in self.weights().items()}
-        self.adapter = Adapter(weights, self.parts, rank, alpha, targets, excluded or ())
+        for weight in self.weights().values():
+            weight.requires_grad_(False)
+        self.adapter = Adapter(self.shards(), self.parts, rank, alpha, targets, excluded or ())
         self.register_forward_pre_hook(lambda model, _: model.refresh())
         # Recompute passes gradients back only through layers whose input asks for one.
-        self.embedding.register_forward_hook(
-            lambda _, __, x: x.requires_grad_(torch.is_grad_enabled())
-        )
+        if self.pre_process:
+            self.embedding.register_forward_hook(
+                lambda _, __, x: x.requires_grad_(torch.is_grad_enabled())
+            )
 
     def refresh(self) -> None:
         """Call before reading the weights: they may lag behind the adapter."""
@@ -110,19 +141,15 @@ class Model(GPTModel):
 
     @property
     def output_weight(self) -> torch.Tensor:
-        """The `[vocabulary, hidden]` matrix of the output layer."""
+        """The last stage's rows of the `[vocabulary, hidden]` matrix of the output layer."""
         tied = self.share_embeddings_and_output_weights
-        return self.embedding.word_embeddings.weight if tied else self.output_layer.weight
-
-    @property
-    def device(self) -> torch.device:
-        return self.output_weight.device
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
 
 def _config(dtype: torch.dtype, device: torch.device, fields: dict[str, Any]) -> Any:
-    sizes = {axis: group.size() for axis, group in mcore_compat.process_groups()._asdict().items()}
-    if split := [f"{axis}={size}" for axis, size in sizes.items() if size > 1 and axis != "dp"]:
-        raise InputError(f"Models run with data parallelism only, not with {', '.join(split)}.")
+    groups = mcore_compat.process_groups()
+    if groups.ep.size() > 1 and not fields.get("num_moe_experts"):
+        fields = fields | {"expert_model_parallel_size": 1}  # A dense critic beside a MoE actor.
     # Transformer Engine would round fp32 products to TF32.
     fast = device.type == "cuda" and dtype != torch.float32
     use_te = fields.pop("use_te", fast and mcore_compat.has_te())
@@ -130,6 +157,7 @@ def _config(dtype: torch.dtype, device: torch.device, fields: dict[str, Any]) ->
         "perform_initialization": False,
         "use_cpu_initialization": device.type == "cpu",
         "bias_activation_fusion": fast,
+        "sequence_parallel": groups.tp.size() > 1,
     }
     if fields.get("fp8"):
         defaults |= {
@@ -140,7 +168,17 @@ def _config(dtype: torch.dtype, device: torch.device, fields: dict[str, Any]) ->
         }
     if fields.get("fp8_param"):
         raise InputError("fp8_param is not supported: rollouts and exports read bfloat16 weights.")
+    return mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **defaults | fields)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    """mcore refuses settings and layouts that do not fit a model with either of these errors."""
     try:
-        return mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **defaults | fields)
-    except ValueError as error:
-        raise InputError(str(error)) from error
+        yield
+    except (ValueError, AssertionError) as error:
+        groups = mcore_compat.process_groups()
+        sizes = {axis: getattr(groups, axis).size() for axis in ("tp", "pp", "cp", "ep")}
+        layout = ", ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)
+        prefix = f"Cannot build the model with {layout}: " if layout else ""
+        raise InputError(f"{prefix}{error}") from error

@@ -51,19 +51,20 @@ def _by_group(tensor: torch.Tensor, config: Any) -> Sequence[torch.Tensor]:
     return queries, heads[:, -2], heads[:, -1]
 
 
-def _gdn_rows(*targets: str, by_key_head: bool = False) -> Layout:
-    """mcore has GDN's sections in turn. A target's letters say which ones it holds.
+def gdn_section_rows(config: Any) -> dict[str, int]:
+    """Query, key, value and z; then GDN's b and a, or GDN2's f, e(rase) and w."""
+    heads = config.linear_num_value_heads
+    rows = dict.fromkeys("qkfe", config.linear_num_key_heads * config.linear_key_head_dim)
+    return (
+        rows | dict.fromkeys("vzw", heads * config.linear_value_head_dim) | {"b": heads, "a": heads}
+    )
 
-    These are query, key, value and z; then GDN's b and a, or GDN2's f, e(rase) and w.
-    """
+
+def _gdn_rows(*targets: str, by_key_head: bool = False) -> Layout:
+    """mcore has GDN's sections in turn. A target's letters say which ones it holds."""
 
     def layout(tensor: torch.Tensor, config: Any) -> Sequence[torch.Tensor | list[torch.Tensor]]:
-        key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
-        rows = dict.fromkeys("qkfe", key_heads * config.linear_key_head_dim)
-        rows |= dict.fromkeys("vzw", heads * config.linear_value_head_dim) | {
-            "b": heads,
-            "a": heads,
-        }
+        key_heads, rows = config.linear_num_key_heads, gdn_section_rows(config)
         if not by_key_head:
             return tensor.split([sum(map(rows.__getitem__, target)) for target in targets])
         sections = iter(tensor.split([rows[letter] for letter in "".join(targets)]))

@@ -3,54 +3,53 @@
 from __future__ import annotations
 
 import copy
-import json
+import secrets
 import shutil
-import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
-import torch.distributed as dist
-from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import save_file
+import torch
+
+import mcore_compat
+from mcore_compat.collectives import from_each
 
 from ..errors import InputError
 from . import fp8, lora
+from .files import together
 from .model import Model
-from .names import Part
+from .shards import Shard
 from .source import COMPANIONS, INDEX, WEIGHTS
-
-SHARD_BYTES = 4 * 2**30
+from .transfer import write_shards
 
 
 def save(model: Model, folder: Path, *, quantize: bool) -> None:
-    """The first rank writes. A model that is in the folder stays until all new files are whole."""
+    """All ranks write. A model that is in the folder stays until all new files are whole."""
     if model.adapter and folder.resolve() == model.source.folder.resolve():
         raise InputError(f"{folder} holds the adapter's base model; save into another folder.")
-    try:
-        if dist.get_rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-                _write(model, Path(staging))
-                if quantize:
-                    fp8.quantize_folder(Path(staging))
-                _replace(folder, Path(staging), model.source.has_tokenizer)
-    finally:
-        dist.barrier(device_ids=[model.device.index] if model.device.type == "cuda" else None)
-
-
-def _write(model: Model, folder: Path) -> None:
+    world = mcore_compat.process_groups().world
+    staging = folder / f".saving-{from_each(secrets.token_hex(4), world)[0]}"
     model.refresh()
-    parts = model.parts(model.weights())
-    parts |= {name: Part([x], tuple(x.shape)) for name, x in model.stored.carried.items()}
-    sizes = {
-        name: views[0].new_empty(shape, device="meta") for name, (views, shape) in parts.items()
-    }
-    plan = split_torch_state_dict_into_shards(sizes, max_shard_size=SHARD_BYTES)
-    for file, names in plan.filename_to_tensors.items():
-        tensors = {name: parts[name].read().cpu() for name in names}
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-    if plan.is_sharded:
-        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
-        (folder / INDEX).write_text(json.dumps(index, indent=2))
+    try:
+        write_shards(model, model.shards(), _of_first_replica, staging, extra=model.stored.carried)
+        factors = model.adapter.gathered() if model.adapter else {}
+        with together():
+            if world.rank() == 0:
+                _write_companions(model, staging, factors)
+                if quantize:
+                    fp8.quantize_folder(staging)
+                _replace(folder, staging, model.source.has_tokenizer)
+    finally:
+        if world.rank() == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _of_first_replica(shard: Shard) -> torch.Tensor | None:
+    groups = mcore_compat.process_groups()
+    replicas = groups.expert_replicas if shard.is_expert else groups.replicas
+    return None if replicas.rank() else shard.tensor.detach().clone()
+
+
+def _write_companions(model: Model, folder: Path, factors: Mapping[str, torch.Tensor]) -> None:
     config = copy.deepcopy(model.source.config)
     config.dtype = config.get_text_config().dtype = model.config.params_dtype
     vars(config).pop("auto_map", None)  # It points to code that is not exported.
@@ -62,7 +61,8 @@ def _write(model: Model, folder: Path) -> None:
         model.stored.fp8.save(folder)
     if model.adapter:
         source = model.source
-        model.adapter.save(folder / lora.FOLDER, source.name, source.text is not source.config)
+        multimodal = source.text is not source.config
+        model.adapter.save(factors, folder / lora.FOLDER, source.name, multimodal)
 
 
 def _replace(folder: Path, staging: Path, with_tokenizer: bool) -> None:

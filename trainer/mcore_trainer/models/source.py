@@ -46,6 +46,15 @@ def _folder(name: str | os.PathLike[str], patterns: list[str]) -> Path:
         raise InputError(f"{name} is neither a folder nor a model on the hub: {error}") from error
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """As in transformers, a single file comes before an index."""
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).is_file():
+        raise InputError(f"{folder} has neither {WEIGHTS} nor {INDEX}.")
+    return [folder / x for x in sorted(set(_read_json(folder / INDEX)["weight_map"].values()))]
+
+
 def _config_class(model_type: str) -> Any:
     from transformers import AutoConfig
 
@@ -111,15 +120,6 @@ class Source:
     @property
     def has_tokenizer(self) -> bool:
         return bool(self.companions.keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"})
-
-    def shards(self) -> list[Path]:
-        """The weight files. As in transformers, a single file comes before an index."""
-        if (self.folder / WEIGHTS).is_file():
-            return [self.folder / WEIGHTS]
-        if not (self.folder / INDEX).is_file():
-            raise InputError(f"{self.folder} has neither {WEIGHTS} nor {INDEX}.")
-        names = set(_read_json(self.folder / INDEX)["weight_map"].values())
-        return [self.folder / name for name in sorted(names)]
 
     def stop_tokens(self) -> set[int]:
         """The tokens that end a response, by the model's config and its generation config."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -34,6 +34,14 @@ class Stored:
         """From the names that `transformers_parts` gives."""
         parts = {re.sub(r"^model\.", self.prefix, name): part for name, part in parts.items()}
         return _stack_experts(parts) if self.stacked_experts else parts
+
+    def units(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+        """mcore's tensors in the smallest groups that make up whole stored ones."""
+        units: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, tensor in tensors.items():
+            key = re.sub(r"local_experts\.\d+", "", name) if self.stacked_experts else name
+            units[key][name] = tensor
+        return list(units.values())
 
 
 def _stack_experts(parts: dict[str, Part]) -> dict[str, Part]:

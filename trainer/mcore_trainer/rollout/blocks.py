@@ -1,4 +1,7 @@
-"""One small forward for each kind of block, on the learner's tensors, with no host sync."""
+"""One small forward for each kind of block, on the learner's tensors, with no host sync.
+
+Under tensor parallelism a block returns this rank's term of a sum.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from mcore_compat import process_groups
+from mcore_compat.collectives import joined, share_of_sum
 from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
 from mcore_compat.kernels.experts import ExpertWeights, mix_experts
 from mcore_compat.kernels.paged_attention import Pages, paged_attention
@@ -38,13 +43,24 @@ class GQA:
         self.scale = config.softmax_scale or self.width**-0.5
         self.centered = config.layernorm_zero_centered_gamma
         self.gated = getattr(config, "attention_output_gate", False)
-        self.cache_row = (config.num_query_groups, 2 * self.width)
+        self.tp = process_groups().tp
+        self.cache_row = (max(config.num_query_groups // self.tp.size(), 1), 2 * self.width)
+        self.columns = None
+        if (sharers := self.tp.size() // config.num_query_groups) > 1:
+            # Ranks that share a key and value each take some of its group's queries and gates.
+            weight, (group, share) = weights["linear_qkv.weight"], divmod(self.tp.rank(), sharers)
+            columns = torch.arange(len(weight) * sharers, device=weight.device)
+            queries, both = (columns + group * len(columns)).tensor_split([-2 * self.width])
+            own = queries.view(1 + self.gated, sharers, -1)[:, share]
+            self.columns = torch.cat([own.flatten(), both])
 
     def __call__(
         self, x: torch.Tensor, cache: torch.Tensor, at: Placement, context: Prompts | Pages
     ) -> torch.Tensor:
         w = self.weights
         qkv = F.linear(x, w["linear_qkv.weight"], w.get("linear_qkv.bias"))
+        if self.columns is not None:
+            qkv = joined(qkv, self.tp, dim=1).index_select(1, self.columns)
         norms = w.get("q_layernorm.weight"), w.get("k_layernorm.weight")
         query = write_gqa(qkv, *norms, self.eps, at, cache, self.centered, self.gated)
         if isinstance(context, Prompts):
@@ -66,7 +82,8 @@ class MLA:
         self.weights = weights
         self.scale = scale
         self.eps = eps
-        self.heads = config.num_attention_heads
+        self.tp = process_groups().tp
+        self.heads = config.num_attention_heads // self.tp.size()
         self.rank = config.kv_lora_rank
         self.widths = [config.qk_head_dim, config.v_head_dim]
         self.cache_row = (1, self.rank + config.qk_pos_emb_head_dim)
@@ -76,7 +93,7 @@ class MLA:
     ) -> torch.Tensor:
         w = self.weights
         query = self._query(x).unflatten(1, (self.heads, -1))
-        kv = F.linear(x, w["linear_kv_down_proj.weight"])
+        kv = self._compress(x, w["linear_kv_down_proj.weight"], self.cache_row[1])
         rotated = write_mla(query, kv, w["kv_layernorm.weight"], self.eps, at, cache)
         plain, up = query[..., : self.widths[0]], w["linear_kv_up_proj.weight"]
         if isinstance(context, Prompts):
@@ -101,8 +118,13 @@ class MLA:
         return F.linear(self.compress_query(x), w["linear_q_up_proj.weight"])
 
     def compress_query(self, x: torch.Tensor) -> torch.Tensor:
-        compressed = F.linear(x, self.weights["linear_q_down_proj.weight"])
-        return rms_norm(compressed, self.weights["q_layernorm.weight"], self.eps)
+        norm = self.weights["q_layernorm.weight"]
+        compressed = self._compress(x, self.weights["linear_q_down_proj.weight"], len(norm))
+        return rms_norm(compressed, norm, self.eps)
+
+    def _compress(self, x: torch.Tensor, weight: torch.Tensor, width: int) -> torch.Tensor:
+        latent = F.linear(x, weight)
+        return latent if len(weight) == width else joined(latent, self.tp, dim=1)
 
 
 class MLP:
@@ -117,15 +139,27 @@ class MLP:
 
 
 class Experts:
+    """The ranks of an expert-parallel group must call it together, with equally many tokens."""
+
     def __init__(self, weights: Weights, router: Any) -> None:
         self.router = router
-        experts = [f"experts.local_experts.{number}" for number in range(len(router.weight))]
+        self.ep = process_groups().ep
+        count = len(router.weight) // self.ep.size()
+        self.first = count * self.ep.rank()
+        experts = [f"experts.local_experts.{number}" for number in range(count)]
         self.up = ExpertWeights([weights[f"{name}.linear_fc1.weight"] for name in experts])
         self.down = ExpertWeights([weights[f"{name}.linear_fc2.weight"] for name in experts])
         shared = within(weights, "shared_experts")
         self.shared = MLP(shared) if shared else None
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, routes: list[torch.Tensor]) -> torch.Tensor:
+        """Appends its choice of experts to `routes`."""
         chosen, gates = self.router.choose(self.router.gating(x))
-        mixed = mix_experts(x, chosen, gates, self.up, self.down)
+        routes.append(chosen)
+        if self.ep.size() == 1:
+            mixed = mix_experts(x, chosen, gates, self.up, self.down)
+        else:
+            tokens, chosen, gates = (joined(y, self.ep) for y in (x, chosen, gates))
+            own = mix_experts(tokens, chosen - self.first, gates, self.up, self.down, partial=True)
+            mixed = share_of_sum(own, self.ep)
         return mixed if self.shared is None else mixed + self.shared(x)

@@ -1,4 +1,4 @@
-"""A model's layers as a stack of decoding blocks."""
+"""One pipeline stage's layers as a stack of decoding blocks."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
-from mcore_compat import named_weights
+from mcore_compat import named_weights, process_groups
+from mcore_compat.collectives import joined, summed
 from mcore_compat.kernels.cache_write import Placement
 from mcore_compat.kernels.gdn.decoding import Runs
 from mcore_compat.kernels.matmul import matmul_fp32
@@ -59,10 +61,18 @@ class Decoder:
             _layer(model, x, named_weights(x), max_length) for x in model.decoder.layers
         ]
         blocks = [block for x in self._layers for block in (x.indexer, x.attention) if block]
-        self.cache_rows = [x.cache_row for x in blocks if not isinstance(x, GDN)]
-        """The shapes of what is kept for each token."""
+        config, self._groups = model.config, process_groups()
+        rows = [x.cache_row for x in blocks if not isinstance(x, GDN)]
+        self.cache_rows = [(row, config.params_dtype) for row in rows]
+        """The shapes and dtypes of what is kept for each token. Routes, if any, come last."""
+        self.has_routes = bool(config.num_moe_experts)
+        if self.has_routes:
+            dtype = torch.uint8 if config.num_moe_experts <= 256 else torch.int16
+            self.cache_rows.append(((sum(config.moe_layer_freq), config.moe_router_topk), dtype))
+            before = model.decoder.layers[0].layer_number - 1
+            self._first_route = sum(config.moe_layer_freq[:before])
         self.state_rows = [row for x in blocks if isinstance(x, GDN) for row in x.state_rows]
-        """The shapes and dtypes of what is kept for each sequence."""
+        """The same for each sequence."""
 
     def forward(
         self,
@@ -73,13 +83,14 @@ class Decoder:
         context: Prompts | Pages,
         states: list[torch.Tensor],
         runs: Runs | None,
-    ) -> torch.Tensor:
-        """Write the tokens into their cache slots, and return their final hidden states."""
-        model = self._model
+    ) -> torch.Tensor | None:
+        """Write the tokens into their cache slots. The last stage returns their hidden states."""
+        model, tp, pp = self._model, self._groups.tp, self._groups.pp
         angles, factor = model.rotary_pos_emb.angles(positions), model.rope_factor
         at = Placement(angles.cos() * factor, angles.sin() * factor, slots)
-        residual, x = F.embedding(tokens, model.embedding.word_embeddings.weight), None
+        residual, x = self._input(tokens), None
         cache, state, visible = iter(caches), iter(states), context
+        routes: list[torch.Tensor] = []
         for layer in self._layers:
             x = self._norm(residual, layer.attention_norm, add=x)
             if layer.indexer:  # A DSA layer without one shares the last selection.
@@ -89,9 +100,30 @@ class Decoder:
                 x = layer.attention(x, next(state), next(state), runs, context)
             else:
                 x = layer.attention(x, next(cache), at, visible)
-            x = layer.mlp(self._norm(residual, layer.mlp_norm, add=x))
+            x = self._norm(residual, layer.mlp_norm, add=summed(x, tp))
+            x = summed(layer.mlp(x, routes) if isinstance(layer.mlp, Experts) else layer.mlp(x), tp)
+        if routes:
+            own = next(cache).narrow(1, self._first_route, len(routes))
+            own[slots] = torch.stack(routes, dim=1).to(own.dtype)
+        if not model.post_process:
+            dist.send(residual + x, group=pp, group_dst=pp.rank() + 1)
+            return None
         return self._norm(residual, model.decoder.final_layernorm.weight, add=x)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """In fp32, as the learner computes them."""
-        return matmul_fp32(hidden, self._model.output_weight.T)
+        logits = joined(matmul_fp32(hidden, self._model.output_weight.T), self._groups.tp, dim=1)
+        return logits[:, : self._model.vocab_size].contiguous()
+
+    def _input(self, tokens: torch.Tensor) -> torch.Tensor:
+        model, tp, pp = self._model, self._groups.tp, self._groups.pp
+        if not model.pre_process:
+            shape = len(tokens), model.config.hidden_size
+            received = tokens.new_empty(shape, dtype=model.config.params_dtype)
+            dist.recv(received, group=pp, group_src=pp.rank() - 1)
+            return received
+        weight = model.embedding.word_embeddings.weight
+        if tp.size() == 1:
+            return F.embedding(tokens, weight)
+        is_own = (tokens // len(weight) == tp.rank())[:, None]
+        return summed(F.embedding(tokens % len(weight), weight) * is_own, tp)

@@ -20,18 +20,19 @@ class GDN:
         self._inward = [x for name, x in weights.items() if name.startswith("in_proj")]
         self._taps = weights["conv1d.weight"].squeeze(1)
         self._outward = weights["out_proj.weight"]
+        ranks = config.tensor_model_parallel_size
         self._gates = Gates(
             a_log=weights["A_log"],
             dt_bias=weights["dt_bias"],
             norm=weights["out_norm.weight"],
             eps=config.layernorm_epsilon,
-            key_heads=config.linear_num_key_heads,
+            key_heads=config.linear_num_key_heads // ranks,
             per_channel=gdn_variant(config) == "gdn2",
         )
         widths = config.linear_key_head_dim, config.linear_value_head_dim
         self.state_rows = [
             (tuple(self._taps.T.shape), self._taps.dtype),
-            ((config.linear_num_value_heads, *widths), torch.float32),
+            ((config.linear_num_value_heads // ranks, *widths), torch.float32),
         ]
 
     def __call__(

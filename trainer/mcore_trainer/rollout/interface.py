@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -28,11 +30,17 @@ class Completion:
 
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    routes: np.ndarray | None = field(default=None, compare=False)
+    """In a MoE model, the experts of the prompt's tokens and the new: `[tokens, layers, top-k]`."""
 
 
 class Rollout(Protocol):
     def generate(
-        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling
+        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, seed: int | None = None
     ) -> list[Completion]:
         """`n` completions of the first prompt, then `n` of the second, and so on."""
+        ...
+
+    def release(self) -> None:
+        """Give back the memory that is needed only during `generate`."""
         ...

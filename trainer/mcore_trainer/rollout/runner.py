@@ -8,12 +8,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from mcore_compat import Pack
+from mcore_compat import Pack, process_groups
+from mcore_compat.collectives import largest, summed
 from mcore_compat.kernels.gdn.decoding import Runs
 from mcore_compat.kernels.paged_attention import PAGE, Pages
 from mcore_compat.kernels.sampling import draw, lowest_kept
 
 from .blocks import Prompts
+from .cache import Cache
 from .decoder import Decoder
 from .interface import Sampling
 from .scheduler import Prefill, Round, Sample
@@ -33,14 +35,20 @@ def _page_table(pages: Sequence[list[int]], rows: int, width: int) -> torch.Tens
     return torch.from_numpy(table)
 
 
+def _slots(pages: Sequence[list[int]], lengths: Sequence[int]) -> torch.Tensor:
+    """Where the first `lengths[i]` tokens of each sequence are cached."""
+    table = _page_table(pages, len(pages), max(map(len, pages))).long()
+    slots = (table[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
+    return slots[torch.arange(slots.shape[1]) < torch.tensor(lengths)[:, None]]
+
+
 class Runner:
     """A row that finishes goes idle on the device, so the host looks only once per round."""
 
     def __init__(
         self,
         decoder: Decoder,
-        caches: list[torch.Tensor],
-        states: list[torch.Tensor],
+        cache: Cache,
         generator: torch.Generator,
         *,
         rows: int,
@@ -49,13 +57,14 @@ class Runner:
         graphs: bool,
     ) -> None:
         self._decoder = decoder
-        self._caches = caches
-        self._states = states
+        self._caches = cache.tokens
+        self._states = cache.sequences
+        self._groups = process_groups()
         self._generator = generator
-        self._device = (caches or states)[0].device
+        self._device = generator.device
         self._use_graphs = graphs
         self._steppers: dict[tuple[int, Sampling], Callable[[], object]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if graphs else None
+        self.forget_graphs()
         self.graph_replays = 0
         rows = _bucket(rows)
         # Graphs read and write these in place.
@@ -69,17 +78,21 @@ class Runner:
             self._tokens = torch.zeros(steps, rows, dtype=torch.long)
             self._log_probs = torch.zeros(steps, rows)
 
+    def forget_graphs(self) -> None:
+        self._steppers.clear()
+        self._pool = torch.cuda.graph_pool_handle() if self._use_graphs else None
+
     def prefill(self, prefills: Sequence[Prefill]) -> None:
         """Run token sequences as one pack, each into its own pages."""
+        count = sum(len(x.tokens) for x in prefills)
+        if spare := largest([count], self._groups.ep)[0] - count:
+            prefills = [*prefills, Prefill([0] * spare, [0] * -(-spare // PAGE), 0)]
         sequences, pages, held = zip(*prefills, strict=True)
         lengths = [len(sequence) for sequence in sequences]
         pack = Pack.of(torch.from_numpy(np.concatenate(sequences)), lengths, self._device)
-        table = _page_table(pages, len(pages), max(map(len, pages))).long()
-        slots = (table[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
-        slots = slots[torch.arange(slots.shape[1]) < torch.tensor(lengths)[:, None]]
         context = Prompts(pack.params.cu_seqlens_q, max(lengths))
         runs = Runs(context.boundaries, torch.tensor(held).to(self._device), pack.positions)
-        slots = slots.to(self._device)
+        slots = _slots(pages, lengths).to(self._device)
         self._decoder.forward(
             pack.tokens, pack.positions, slots, self._caches, context, self._states, runs
         )
@@ -92,11 +105,18 @@ class Runner:
                 for store in stores:
                     store[targets] = store[sources]
 
+    def routes(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        """The experts of each token. The last was never run, so it repeats the one before."""
+        lengths = [x.cached for x in samples]
+        routes = self._caches[-1][_slots([x.pages for x in samples], lengths).to(self._device)]
+        summed(routes.view(torch.uint8), self._groups.pp)  # Each stage has filled in its layers.
+        return [torch.cat([x, x[-1:]]).numpy() for x in routes.cpu().split(lengths)]
+
     def decode(
-        self, samples: Sequence[Sample], steps: int, sampling: Sampling
+        self, samples: Sequence[Sample], rows: int, steps: int, sampling: Sampling
     ) -> list[tuple[list[int], list[float]]]:
-        """Up to `steps` new tokens for each sample, with their log-probs."""
-        count, rows = len(samples), _bucket(len(samples))
+        """Up to `steps` new tokens for each sample, with their log-probs. Other `rows` idle."""
+        count, rows = len(samples), _bucket(rows)
         step = self._stepper(rows, sampling)
         state = [(x.last_token, x.cached, x.remaining, x.state) for x in samples]
         self._rows[:, :rows] = torch.tensor(state + [(0, 0, 0, 0)] * (rows - count)).T
@@ -141,15 +161,11 @@ class Runner:
         hidden = self._decoder.forward(
             tokens, positions, slots, self._caches, context, self._states, runs
         )
-        logits = self._decoder.logits(hidden)
-
-        uniform = self._uniform.index_select(0, self._turn)[0, :rows]
-        temperature, top_k = sampling.temperature, sampling.top_k
-        if temperature == 0:
-            temperature, top_k, uniform = 1.0, 1, uniform * 0
-        floor = lowest_kept(logits, temperature, top_k, sampling.top_p)
-        drawn, log_probs = draw(logits, temperature, floor, uniform)
-
+        if hidden is None:
+            drawn, log_probs = torch.zeros_like(tokens), self._log_probs.new_zeros(rows)
+        else:
+            drawn, log_probs = self._draw(self._decoder.logits(hidden), sampling)
+        drawn, log_probs = (summed(x, self._groups.pp) for x in (drawn, log_probs))
         self._tokens[:, :rows].index_copy_(0, self._turn, drawn.where(active, _NO_TOKEN)[None])
         self._log_probs[:, :rows].index_copy_(0, self._turn, log_probs[None])
         self._turn += 1
@@ -158,3 +174,11 @@ class Runner:
         left -= 1
         for stop in sampling.stop_tokens:
             left.masked_fill_(drawn == stop, 0)
+
+    def _draw(self, logits: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
+        uniform = self._uniform.index_select(0, self._turn)[0, : len(logits)]
+        temperature, top_k = sampling.temperature, sampling.top_k
+        if temperature == 0:
+            temperature, top_k, uniform = 1.0, 1, uniform * 0
+        floor = lowest_kept(logits, temperature, top_k, sampling.top_p)
+        return draw(logits, temperature, floor, uniform)

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 
-from ..batch import Batch, Fields, join
+from ..batch import Batch, Fields, reunite
 from ..config import Config
-from ..errors import InputError
+from ..errors import InputError, JobError, WorkerDied
 from ..rollout.interface import Completion, Sampling
-from ..spans import even_runs
+from ..spans import balanced
 from .cluster import Cluster
 from .host import Host, Report
+from .placement import Plan
 from .transport import send_tensors_as_arrays
 
 logger = logging.getLogger(__name__)
+
+_GRACE_S = 5
 
 
 def check_agreement(reports: Sequence[Report]) -> None:
@@ -30,22 +37,6 @@ def check_agreement(reports: Sequence[Report]) -> None:
             raise InputError(f"Workers 0 and {rank} differ in {details}. Make their nodes alike.")
 
 
-def _plan(config: Config) -> tuple[str, int]:
-    """The device and the number of workers."""
-    trainer, gpus = config.trainer, int(ray.cluster_resources().get("GPU", 0))
-    device = trainer.device or ("cuda" if gpus else "cpu")
-    by_default = max(gpus // trainer.nnodes, 1) if device == "cuda" else 1
-    size = trainer.nnodes * (trainer.n_gpus_per_node or by_default)
-    if device == "cuda" and size > gpus:
-        raise InputError(
-            f"trainer.nnodes x trainer.n_gpus_per_node asks for {size} GPU(s), but Ray has {gpus}."
-        )
-    for key, update in config.updates.items():
-        if update.ppo_mini_batch_size * config.rollout.n < size:
-            raise InputError(f"{key}.ppo_mini_batch_size gives fewer samples than {size} workers.")
-    return device, size
-
-
 def _results(calls: list[Any]) -> list[Any]:
     """Raises the first error at once: the other ranks may be waiting for the one that failed."""
     pending = calls
@@ -55,64 +46,125 @@ def _results(calls: list[Any]) -> list[Any]:
             ray.get(finished)
         return ray.get(calls)
     except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, InputError):
+        if isinstance(error.cause, (InputError, JobError)):
             raise error.cause from None
+        if isinstance(error.cause, (FloatingPointError, OSError)):
+            raise JobError(str(error.cause)) from None
+        # A rank may notice that its peer is gone before Ray does.
+        for call in ray.wait(calls, num_returns=len(calls), timeout=_GRACE_S)[0]:
+            with suppress(ray.exceptions.RayTaskError):
+                ray.get(call)
         raise
 
 
-class WorkerGroup:
-    """Data-parallel workers, one to a GPU."""
+def _or_died(calls: list[Any]) -> list[Any]:
+    try:
+        return _results(calls)
+    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+        raise WorkerDied(str(error)) from error
 
-    def __init__(self, cluster: Cluster, config: Config, total_steps: int) -> None:
-        self.device, self.size = _plan(config)
+
+class WorkerGroup:
+    """One worker for each GPU, from `start` until `close`."""
+
+    def __init__(self, cluster: Cluster, config: Config) -> None:
+        self._cluster, self._config = cluster, config
+        self._plan = Plan.of(config)
+        self.size = self._plan.nodes * self._plan.per_node
         send_tensors_as_arrays()
         environment = dict(cluster.worker_environment)
-        if self.device == "cpu":
+        if (device := self._plan.device) == "cpu":
             threads = max(int(ray.cluster_resources()["CPU"]) // self.size, 1)
             environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(threads)}
-        host: Any = ray.remote(Host).options(num_cpus=0, num_gpus=int(self.device == "cuda"))
-        self._hosts = [host.remote(environment, self.device) for _ in range(self.size)]
-        reports = _results([host.report.remote() for host in self._hosts])
+        self._reserved = self._plan.reserve()
+        host: Any = ray.remote(Host)
+        self._hosts = [
+            host.options(**options).remote(environment, device)
+            for options in self._plan.options(self._reserved)
+        ]
+
+    def start(self, total_steps: int, shared: Path) -> None:
+        """Load the models. Every worker must see the file `shared`."""
+        reports = _or_died([host.report.remote() for host in self._hosts])
         check_agreement(reports)
         self.report = reports[0]
-        if cluster.folder:
-            meeting = str(cluster.folder / "ranks")
+        if not all(seen := _or_died([host.sees.remote(str(shared)) for host in self._hosts])):
+            raise InputError(
+                f"Worker {seen.index(False)} does not see {shared.parent}. All workers write "
+                "checkpoints, so trainer.default_local_dir must be on storage that they share."
+            )
+        if self._cluster.folder:
+            meeting = str(self._cluster.folder / f"ranks-{self._reserved.id.hex()}")
         else:
-            meeting = ray.get(self._hosts[0].open_store.remote(self.size))
-        _results(
+            (meeting,) = _or_died([self._hosts[0].open_store.remote(self.size)])
+        _or_died(
             [
-                host.start.remote(meeting, rank, self.size, config, total_steps)
+                host.start.remote(meeting, rank, self.size, self._config, total_steps)
                 for rank, host in enumerate(self._hosts)
             ]
         )
+        self._places = self._on_all("places")
         logger.info(
             "%d worker(s) on %s: megatron-core %s, %s",
-            *(self.size, self.device, self.report["megatron-core"]),
-            ray.get(self._hosts[0].call.remote("describe")),
+            *(self.size, self._plan.device, self.report["megatron-core"]),
+            self._on_all("describe")[0],
         )
 
+    def close(self) -> None:
+        for host in self._hosts:
+            ray.kill(host)
+        ray.util.remove_placement_group(self._reserved)
+
     def generate(
-        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling
+        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, step: int = 0
     ) -> list[Completion]:
-        shares = [prompts[run] for run in even_runs([1] * len(prompts), self.size)]
-        return [x for made in self._scatter("generate", shares, n, sampling) for x in made]
+        # Each prompt counts for much the same, so that the ranks get equally many.
+        rows = self._deal("generate", [len(x) + n * sampling.max_new_tokens for x in prompts])
+        shares = [[prompts[row] for row in share] for share in rows]
+        made = chain(*self._scatter("generate", shares, n, sampling, step))
+        numbers = (row * n + sample for row in chain(*rows) for sample in range(n))
+        return [x for _, x in sorted(zip(numbers, made, strict=True), key=itemgetter(0))]
 
     def score(self, batch: Batch, role: str) -> Fields:
-        return join(self._scatter("score", self._shares(batch), role))
+        rows, answers = self._over(batch, "score", role)
+        return reunite(answers, rows, batch)
 
     def update(self, batch: Batch, role: str) -> tuple[Fields, dict[str, float]]:
-        terms, scalars = zip(*self._scatter("update", self._shares(batch), role), strict=True)
-        return join(terms), scalars[0]
+        rows, answers = self._over(batch, "update", role)
+        terms, scalars = zip(*answers, strict=True)
+        return reunite(terms, rows, batch), scalars[0]
 
     def advance_schedule(self, role: str) -> None:
-        self._scatter("advance_schedule", [role] * self.size)
+        self._on_all("advance_schedule", role)
 
     def save(self, folder: Path) -> None:
-        self._scatter("save", [folder] * self.size)
+        self._on_all("save", folder)
 
-    def _shares(self, batch: Batch) -> list[Batch]:
-        return [batch.select(run) for run in even_runs(batch.lengths.tolist(), self.size)]
+    def load(self, folder: Path, weights_only: bool = False) -> None:
+        self._on_all("load", folder, weights_only)
+
+    def _on_all(self, method: str, *args: Any) -> list[Any]:
+        return _or_died([host.call.remote(method, *args) for host in self._hosts])
+
+    def _deal(self, method: str, sizes: list[int]) -> list[list[int]]:
+        return balanced(sizes, sum(places[method].answers for places in self._places))
+
+    def _over(self, batch: Batch, method: str, role: str) -> tuple[list[torch.Tensor], list[Any]]:
+        rows = [
+            torch.tensor(x, dtype=torch.long) for x in self._deal(method, batch.lengths.tolist())
+        ]
+        return rows, self._scatter(method, [batch.for_role(role).select(x) for x in rows], role)
 
     def _scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:
-        pairs = zip(self._hosts, shares, strict=True)
-        return _results([host.call.remote(method, share, *args) for host, share in pairs])
+        """The answer for each share."""
+        places = [places[method] for places in self._places]
+        if len(shares) < self.size:  # Several ranks read each.
+            shares = [ray.put(share) for share in shares]
+        calls = [
+            (host.call if place.answers else host.take_part).remote(
+                method, shares[place.share], *args
+            )
+            for host, place in zip(self._hosts, places, strict=True)
+        ]
+        answers = {x.share: y for x, y in zip(places, _or_died(calls), strict=True) if x.answers}
+        return [answers[share] for share in range(len(shares))]

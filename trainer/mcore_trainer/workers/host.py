@@ -6,15 +6,22 @@ import gc
 import logging
 import os
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mcore_compat
 import mcore_patches
 
+from ..errors import out_of_memory
+
 if TYPE_CHECKING:
     from ..config import Config
 
 Report = dict[str, Any]
+_SPREAD = (
+    "In actor_rollout_ref.actor.megatron, raise tensor_model_parallel_size or "
+    "pipeline_model_parallel_size, or set optimizer_offload=true."
+)
 
 
 class Host:
@@ -57,11 +64,20 @@ class Host:
         store = FileStore(meeting, size) if isinstance(meeting, str) else TCPStore(*meeting, size)
         join_ranks(self._device, store, rank, size)
         # Ray shows each actor its own GPU only.
-        initialize("cuda:0" if self._device == "cuda" else "cpu", seed=config.actor.megatron.seed)
+        device, megatron = "cuda:0" if self._device == "cuda" else "cpu", config.actor.megatron
+        initialize(device, **megatron.layout, seed=megatron.seed)
         from .worker import Worker
 
-        self._worker = Worker(config, steps)
+        with out_of_memory("loading the models", _SPREAD):
+            self._worker = Worker(config, steps)
         gc.freeze()  # Else each full collection walks every object of torch and mcore, mid-step.
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._worker, method)(*args)
+
+    def take_part(self, method: str, *args: Any) -> None:
+        """For a rank whose result another one reports."""
+        self.call(method, *args)
+
+    def sees(self, path: str) -> bool:
+        return Path(path).exists()

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import mcore_compat
+from mcore_compat.collectives import largest
 
 from ..batch import Batch, Fields, join
-from ..config.schema import Update
+from ..config.schema import Offload, Update
 from ..models.model import Model
 from ..models.scoring import Scoring
 from ..spans import runs_within
+from .offload import Offloaded, storage_id
+from .state import load_state, save_state
 
 Head = Callable[[Scoring, torch.Tensor, Fields], Fields]
 """From a micro-batch, its hidden states and its fields to values for each response token."""
@@ -28,7 +32,15 @@ class _MicroBatch(NamedTuple):
 class Learner:
     """With `total_steps` it has an optimizer; without, it only scores."""
 
-    def __init__(self, model: Model, config: Update, total_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: Update,
+        offload: Offload,
+        total_steps: int | None = None,
+        *,
+        distributed: bool = False,
+    ) -> None:
         self.model = model
         self._config = config
         self._module: torch.nn.Module = model
@@ -36,7 +48,7 @@ class Learner:
             optim = config.optim
             by_ratio = int(optim.lr_warmup_steps_ratio * total_steps)
             with model.adapter.alone() if model.adapter else nullcontext():
-                self._module = mcore_compat.data_parallel(model)
+                self._module = mcore_compat.data_parallel(model, distributed=distributed)
                 self.optimizer = mcore_compat.Optimizer(
                     self._module,
                     lr=optim.lr,
@@ -48,9 +60,39 @@ class Learner:
                     decay_style=optim.lr_decay_style,
                     min_lr=optim.min_lr,
                 )
+        weights = [*model.parameters(), *(model.adapter.bases if model.adapter else ())]
+        state, gradients = [], []
+        if total_steps is not None and offload.optimizer_offload:
+            shared = set(map(storage_id, weights))  # fp32 weights are their own master copies.
+            held = [x for slot in self.optimizer.slots().values() for x in slot.tensors.values()]
+            state = [x for x in held if storage_id(x) not in shared]
+        if total_steps is not None and offload.grad_offload:
+            gradients = self.optimizer.gradient_buffers
+        self._weights = Offloaded(weights if offload.param_offload else ())
+        self._gradients = Offloaded((), scratch=gradients)
+        self._state = Offloaded(state)
 
-    def run(self, batch: Batch, head: Head, *, backward: bool = False) -> Fields:
-        """The head's values, on the CPU. `backward` adds the gradient of sum(loss * weights)."""
+    def score(self, batch: Batch, head: Head) -> Fields:
+        """The head's values, on the CPU. Only the last pipeline stage has any."""
+        with self._weights.present(changes=bool(self.model.adapter)):
+            return self._run(batch, head, backward=False)
+
+    def update(self, batch: Batch, head: Head) -> tuple[Fields, dict[str, float]]:
+        """One optimizer step on sum(loss * weights). Returns the head's other values too."""
+        with self._weights.present(), self._gradients.present():
+            terms = self._run(batch, head, backward=True)
+            with self._state.present():
+                return terms, {"lr": self.optimizer.lr, "grad_norm": self.optimizer.step()}
+
+    def save(self, folder: Path) -> None:
+        with self._weights.present(changes=False), self._state.present(changes=False):
+            save_state(self.model, self.optimizer, folder)
+
+    def load(self, folder: Path, *, weights_only: bool) -> None:
+        with self._weights.present(), self._state.present():
+            load_state(self.model, self.optimizer, folder, weights_only=weights_only)
+
+    def _run(self, batch: Batch, head: Head, *, backward: bool) -> Fields:
 
         def finish(hidden: torch.Tensor, part: _MicroBatch) -> tuple[torch.Tensor | None, Fields]:
             outputs = head(part.scoring, hidden, part.fields)
@@ -65,16 +107,19 @@ class Learner:
             finish,
             forward_only=not backward,
         )
-        return {name: values.cpu() for name, values in join(results).items()}
+        return {name: values.cpu() for name, values in join(results).items()} if results else {}
 
     def _split(self, batch: Batch) -> list[_MicroBatch]:
         config, model = self._config, self.model
         max_count = None if config.use_dynamic_bsz else config.ppo_micro_batch_size_per_gpu
         runs = runs_within(batch.lengths.tolist(), config.ppo_max_token_len_per_gpu, max_count)
+        # Ranks that share experts must make equally many passes, and every rank at least one.
+        (count,) = largest([len(runs) or 1], mcore_compat.process_groups().ep)
+        parts = [*map(batch.select, runs), *[batch.blank()] * (count - len(runs))]
         return [
             _MicroBatch(
-                Scoring.of(model, part.tokens, part.lengths, part.response_lengths),
+                Scoring.of(model, part.tokens, part.lengths, part.response_lengths, part.routes),
                 {name: values.to(model.device) for name, values in part.fields.items()},
             )
-            for part in map(batch.select, runs)
+            for part in parts
         ]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +15,8 @@ import mcore_compat
 from ..algorithms.losses import policy_terms, value_terms
 from ..batch import Batch, Fields
 from ..config import Config
+from ..config.schema import Offload
+from ..errors import out_of_memory
 from ..models.loading import load
 from ..models.model import Model
 from ..models.saving import save
@@ -20,8 +24,18 @@ from ..models.scoring import Scoring
 from ..models.source import Source
 from ..rollout.engine import Engine
 from ..rollout.interface import Completion, Rollout, Sampling
+from ..run_folder import ACTOR_MODEL
 from ..runtime import current_device
 from .learner import Head, Learner
+
+_ROLLOUT_SETTINGS = "Lower actor_rollout_ref.rollout.gpu_memory_utilization or max_num_seqs."
+
+
+class Place(NamedTuple):
+    """Which share of the work a rank gets, and whether it is the one that reports the result."""
+
+    share: int
+    answers: bool
 
 
 class Worker:
@@ -29,17 +43,23 @@ class Worker:
 
     def __init__(self, config: Config, total_steps: int) -> None:
         self._config = config
-        source = Source.find(config.actor_rollout_ref.model.path)
-        self.learners = {"actor": Learner(self._load(source, "actor"), config.actor, total_steps)}
+        self._groups = groups = mcore_compat.process_groups()
+        actor, source = config.actor, Source.find(config.actor_rollout_ref.model.path)
+        distributed = actor.megatron.use_distributed_optimizer and groups.replicas.size() > 1
+        trained = partial(Learner, total_steps=total_steps, distributed=distributed)
+        # Rollouts read the actor's weights, so those always stay.
+        resident = actor.megatron.model_copy(update={"param_offload": False})
+        self.learners = {"actor": trained(self._load(source, "actor"), actor, resident)}
         if config.has_reference:
-            self.learners["ref"] = Learner(self._load(source, "ref"), config.actor)
+            offload = Offload(param_offload=config.actor_rollout_ref.ref.megatron.param_offload)
+            self.learners["ref"] = Learner(self._load(source, "ref"), actor, offload)
         if config.has_critic:
             if config.critic.model.path:
                 source = Source.find(config.critic.model.path)
             critic = self._load(source, "critic")
-            self.learners["critic"] = Learner(critic, config.critic, total_steps)
-        rollout, ranks = config.rollout, mcore_compat.process_groups().dp
-        sharing_memory = ranks.size() if current_device().type == "cpu" else 1
+            self.learners["critic"] = trained(critic, config.critic, config.critic.megatron)
+        rollout = config.rollout
+        sharing_memory = groups.world.size() if current_device().type == "cpu" else 1
         self._rollout: Rollout = Engine(
             self.learners["actor"].model,
             max_length=config.data.max_prompt_length + config.data.max_response_length,
@@ -47,7 +67,6 @@ class Worker:
             max_prefill_tokens=rollout.max_num_batched_tokens,
             memory_fraction=rollout.gpu_memory_utilization / sharing_memory,
             eager=rollout.enforce_eager,
-            seed=rollout.seed * 65536 + ranks.rank(),
         )
 
     def describe(self) -> str:
@@ -56,29 +75,58 @@ class Worker:
         decoding = "CUDA graphs" if graphs else "eager"
         return f"{config.params_dtype}, {config.transformer_impl} layers, {decoding} decoding"
 
+    def places(self) -> dict[str, Place]:
+        """In rollouts, context-parallel ranks work on their own."""
+        groups = self._groups
+        leads = groups.tp.rank() == 0 and groups.pp.rank() == groups.pp.size() - 1
+        learning = Place(groups.dp.rank(), leads and groups.cp.rank() == 0)
+        return {
+            "generate": Place(groups.replicas.rank(), leads),
+            "score": learning,
+            "update": learning,
+        }
+
     def generate(
-        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling
+        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, step: int = 0
     ) -> list[Completion]:
-        return self._rollout.generate(prompts, n, sampling)
+        """The random numbers depend on `step`, not on earlier calls, so a resume repeats them."""
+        rollout = self._config.rollout
+        seed = random.Random(f"{rollout.seed} {step} {self._groups.replicas.rank()}").getrandbits(
+            63
+        )
+        with out_of_memory("a rollout", _ROLLOUT_SETTINGS):
+            completions = self._rollout.generate(prompts, n, sampling, seed)
+        if rollout.free_cache_engine:
+            self._rollout.release()
+        return completions
 
     def score(self, batch: Batch, role: str) -> Fields:
         """The critic's `values`, or a policy's `log_probs` and `entropy`."""
         learner = self.learners[role]
         head = self._values if role == "critic" else self._log_probs
-        return learner.run(batch, partial(head, learner.model))
+        with out_of_memory(f"the {role}'s scoring", _micro_batch_setting(role)):
+            return learner.score(batch.for_role(role), partial(head, learner.model))
 
     def update(self, batch: Batch, role: str) -> tuple[Fields, dict[str, float]]:
         """One optimizer step on this rank's share of a mini-batch. Returns per-token terms too."""
-        learner = self.learners[role]
         head: Head = self._value_loss if role == "critic" else self._policy_loss
-        terms = learner.run(batch, head, backward=True)
-        return terms, {"lr": learner.optimizer.lr, "grad_norm": learner.optimizer.step()}
+        with out_of_memory(f"the {role}'s update", _micro_batch_setting(role)):
+            return self.learners[role].update(batch.for_role(role), head)
 
     def advance_schedule(self, role: str) -> None:
         self.learners[role].optimizer.advance_schedule()
 
     def save(self, folder: Path) -> None:
-        save(self.learners["actor"].model, folder, quantize=False)
+        save(self.learners["actor"].model, folder / ACTOR_MODEL, quantize=False)
+        for role in self._trained_roles():
+            self.learners[role].save(folder / role)
+
+    def load(self, folder: Path, weights_only: bool = False) -> None:
+        for role in self._trained_roles():
+            self.learners[role].load(folder / role, weights_only=weights_only)
+
+    def _trained_roles(self) -> list[str]:
+        return [role for role in self.learners if role != "ref"]
 
     def _load(self, source: Source, role: str) -> Model:
         megatron, device = self._config.actor.megatron, current_device()
@@ -106,3 +154,11 @@ class Worker:
     def _value_loss(self, scoring: Scoring, hidden: torch.Tensor, fields: Fields) -> Fields:
         values = scoring.values(self.learners["critic"].model, hidden)
         return value_terms(values, fields, self._config.critic.cliprange_value)
+
+
+def _micro_batch_setting(role: str) -> str:
+    section = "critic" if role == "critic" else "actor_rollout_ref.actor"
+    return (
+        f"Lower {section}.ppo_max_token_len_per_gpu, or set actor_rollout_ref.actor.megatron."
+        "override_transformer_config.recompute_granularity=full."
+    )

@@ -18,13 +18,14 @@ _ATTENTION = "_get_self_attention_module_spec"
 def _attention(stock: Callable[..., Any], config: Any, backend: Any = None) -> Any:
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
-    from mcore_compat.local_backend import LocalBackend, NormLinear, allow_centered_norms
+    from mcore_compat.local_backend import LocalBackend, NormLinear
+    from mcore_compat.norms import replace_norms
 
     if not isinstance(backend, LocalBackend):
         return stock(config, backend)
     names = "qk_layernorm", "multi_latent_attention", "qk_l2_norm", "normalization"
     layer = get_gpt_layer_local_spec(**{name: getattr(config, name) for name in names})
-    allow_centered_norms(layer)
+    replace_norms(layer)
     spec = layer.submodules.self_attention
     spec.metainfo["fuse_input_layernorm"] = not config.multi_latent_attention
     if not config.multi_latent_attention:

@@ -15,3 +15,8 @@ def takes(function: Callable[..., Any], parameter: str) -> bool:
 def mentions(function: Callable[..., Any], name: str) -> bool:
     """Whether a function's own body uses this global or attribute name."""
     return name in inspect.unwrap(function).__code__.co_names
+
+
+def constants(function: Callable[..., Any]) -> tuple[Any, ...]:
+    """The literals in a function's own body."""
+    return inspect.unwrap(function).__code__.co_consts

@@ -6,10 +6,11 @@ Their Adam counts for each group, and mcore's loading code is written for that.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from mcore_compat.probes import constants
 
 from ..engine import Edits, Gate, Patch
 from .arguments import Call
@@ -19,10 +20,6 @@ _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer"
 _FORMAT = "distrib_optim_sharding_type"
 _SET_STATE = "_set_main_param_and_optimizer_states"
 _TORCH_ADAM = ("neither Transformer Engine nor Apex",)
-
-
-def _constants(function: Callable[..., Any]) -> tuple[Any, ...]:
-    return inspect.unwrap(function).__code__.co_consts
 
 
 def _wrapping(method: str, around: Callable[..., Any]) -> Callable[[ModuleType, Edits], None]:
@@ -54,7 +51,7 @@ def _keep_step(
 
 def _copies_step(module: ModuleType) -> bool:
     set_state = getattr(module.DistributedOptimizer, _SET_STATE)
-    return _uses_torch_adam(module) and "step" not in _constants(set_state)
+    return _uses_torch_adam(module) and "step" not in constants(set_state)
 
 
 def _start_state(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,9 +72,9 @@ def _working_default(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _default_is_refused(module: ModuleType) -> bool:
-    checks = _constants(module.ShardedTensor.validate_metadata_integrity)
+    checks = constants(module.ShardedTensor.validate_metadata_integrity)
     refused = any("flattened_range is not supported" in str(x) for x in checks)
-    formats = _constants(module.DistributedOptimizer.sharded_state_dict)
+    formats = constants(module.DistributedOptimizer.sharded_state_dict)
     return refused and "fully_sharded_model_space" in formats
 
 

@@ -5,13 +5,13 @@ Before 0.21, nothing adds their gradients unless sequence parallelism is on, so 
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from mcore_compat.gdn.layout import GDN
+from mcore_compat.probes import constants, mentions
 
 from ...engine import Edits, Gate, Patch
 from ..source import upstream
@@ -37,8 +37,7 @@ def _does_not_sum(module: ModuleType) -> bool:
     inits = [
         vars(x)["__init__"] for x in module.GatedDeltaNet.__mro__[:-1] if "__init__" in vars(x)
     ]
-    bodies = [inspect.unwrap(init).__code__ for init in inits]
-    return not any(_TAG in (*body.co_names, *body.co_consts) for body in bodies)
+    return not any(mentions(init, _TAG) or _TAG in constants(init) for init in inits)
 
 
 def _install(module: ModuleType, edits: Edits) -> None:

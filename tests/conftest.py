@@ -1,6 +1,8 @@
 """The suite runs on the GPU where there is one, and otherwise in CPU mode."""
 
+import json
 import os
+import time
 
 import pytest
 import torch
@@ -14,16 +16,56 @@ import mcore_trainer  # noqa: E402
 
 mcore_trainer.initialize()
 
+from support.patches import FAULTS_VARIABLE  # noqa: E402
+
+GPU_PPO_STEP = "test_ppo_steps_move_actor_and_critic_but_not_the_reference[bfloat16-mla_moe]"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-only", action="store_true", help="gpu and te tests, and one PPO step")
+    parser.addoption("--deadline", type=float, help="skip what has not started by this Unix time")
+
+
+def needs_gpu(item):
+    return item.get_closest_marker("gpu") or item.get_closest_marker("te")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu_only"):
+        items[:] = [x for x in items if x.name == GPU_PPO_STEP] + [*filter(needs_gpu, items)]
+
 
 def pytest_report_header():
     return f"on {'GPU' if ON_GPU else 'CPU'}: {mcore_compat.installed()}"
 
 
 def pytest_runtest_setup(item):
-    if not ON_GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("te")):
+    if not ON_GPU and needs_gpu(item):
         pytest.skip("needs a GPU")
+    if (deadline := item.config.getoption("deadline")) and time.time() > deadline:
+        pytest.skip("out of time")
     if item.get_closest_marker("te") and not mcore_compat.has_te():
         pytest.skip("needs Transformer Engine")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def faults_file(request, record_testsuite_property, tmp_path_factory):
+    """With `faults_shown`, gives the JUnit XML what the matrix judges by."""
+    from mcore_patches.check.stack import versions
+    from support.needs import due_fixes
+
+    record_testsuite_property("stack", json.dumps(versions()))
+    record_testsuite_property("due", json.dumps(due_fixes(request.config.getoption("gpu_only"))))
+    path = tmp_path_factory.mktemp("faults") / "shown"
+    os.environ[FAULTS_VARIABLE] = str(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def faults_shown(request, faults_file):
+    faults_file.write_text("")
+    yield
+    request.node.user_properties += [("fault", x) for x in set(faults_file.read_text().split())]
 
 
 @pytest.fixture

@@ -21,6 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, dest="command")
     summary = "show the versions found and each patch's state; exit 1 if a patch failed"
     commands.add_parser("status", help=summary).add_argument("--json", action="store_true")
+    summary = "run tiny packed layers against fp32 references; exit 1 if one is wrong or crashes"
+    commands.add_parser("check", help=summary).add_argument(
+        "--only", nargs="+", choices=["mla", "dsa", "gdn"], default=[], help="these layers"
+    )
     summary = "list what your code uses and a release lacks; exit 1 if no patch covers it"
     audit = commands.add_parser("audit", help=summary)
     audit.add_argument("path", type=Path, metavar="PATH", help="a Python file or a folder")
@@ -34,6 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.main(args.path, args.mcore, args.json)
 
     warnings.filterwarnings("ignore", module="megatron")
+    if args.command == "check":
+        from .check.command import main as check
+
+        return check(args.only)
+
     with redirect_stdout(sys.stderr):  # Some releases print while they load.
         patches = status(load=True)
     if args.json:

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import mcore_compat
-from support.gdn import SHAPE, gdn_layer
+from mcore_patches.check.layers import GDN_SHAPE as SHAPE
+from mcore_patches.check.reference import unit
+from support.gdn import gdn_layer
 from support.models import TINY, needs_gdn, needs_gdn2
-from support.recurrence import unit
 
 pytestmark = pytest.mark.mcore
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from mcore_compat.kernels.gdn import chunked
 from mcore_compat.kernels.gdn.decoding import Gates, Runs, convolve, recur, recur_long
+from mcore_patches.check.reference import recurrence, unit
 from support.kernels import check, fp32
-from support.recurrence import recurrence, unit
 
 pytestmark = pytest.mark.usefixtures("on_device")
 

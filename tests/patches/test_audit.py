@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import runpy
 import subprocess
 import sys
 import textwrap
@@ -12,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from matrix import install
 from mcore_patches.audit.run import audit
 from mcore_patches.cli import main
 from mcore_patches.engine import Gate, Patch
-from support.jobs import ROOT, run_python
+from support.jobs import run_python
 
 # A small library in mcore's place, with each way in which mcore hides a name from a reader.
 LIBRARY = {
@@ -408,7 +408,7 @@ def test_only_the_audit_needs_griffe():
 
 
 def audit_verl(version):
-    release = runpy.run_path(ROOT / "ci/matrix.py")["install"]("megatron-core", version)
+    release = install("megatron-core", version)
     verl = Path(importlib.util.find_spec("verl").origin).parent
     assert (verl / "version/version").read_text().strip() == "0.9.1"
     report = audit(verl, str(release), [])

@@ -21,7 +21,7 @@ from support.jobs import TWO_RANKS, user_environment
 from support.kernels import relative_error
 from support.layouts import DEVICE, RECOMPUTE, packed_params
 from support.models import TINY, needs_dsa, random_sequences
-from support.patches import CORE_PATCHES, assert_needed, skipping, status_of
+from support.patches import CORE_PATCHES, assert_needed, release_in, skipping, status_of
 from support.stock import (
     attention_specs,
     batched,
@@ -34,7 +34,7 @@ from support.stock import (
 
 pytestmark = [pytest.mark.mcore, needs_dsa]
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
-NEW = mcore_compat.mcore_in(">=0.19")
+NEW = release_in(">=0.19")
 LONG, MEDIUM, SHORT = (9, 21, 2, 14), (11, 3, 8), (6, 2, 5)  # Top-k is 6.
 each_loss = pytest.mark.parametrize(
     "loss",

@@ -14,7 +14,7 @@ import mcore_compat
 from mcore_patches.fixes import PATCHES
 from mcore_trainer import load_model, log_probs
 from support.models import random_sequences
-from support.patches import skipping, status_of
+from support.patches import fault_shown, release_in, skipping, status_of
 
 pytestmark = pytest.mark.mcore
 
@@ -38,7 +38,7 @@ def test_the_fault_shows_exactly_inside_the_gate(name, checkpoint):
     tiny, error, message = CRASHES[name]
     status = status_of(name)
     needs_met = not (status.needs and mcore_compat.has_te())
-    faulty = needs_met and mcore_compat.mcore_in(status.releases)
+    faulty = needs_met and release_in(status.releases)
     assert status.state == ("applied" if faulty else "skipped")
 
     def run():
@@ -52,6 +52,7 @@ def test_the_fault_shows_exactly_inside_the_gate(name, checkpoint):
         if faulty:
             with pytest.raises(error, match=message):
                 run()
+            fault_shown(name)
         else:
             run()
 
@@ -69,7 +70,7 @@ def test_a_speed_up_gives_stock_results_in_fewer_operations(name, tiny, checkpoi
         return len(profile.events()), [scores, model.embedding.word_embeddings.weight.grad]
 
     status = status_of(name)
-    assert (status.state == "applied") == mcore_compat.mcore_in(status.releases)
+    assert (status.state == "applied") == release_in(status.releases)
     operations, results = run()
     with skipping(name):
         stock_operations, stock_results = run()
@@ -90,6 +91,7 @@ def test_two_passes_through_experts_agree(checkpoint):
     assert share_that_differs() == 0
     with skipping("moe_combine_fp32"):
         assert share_that_differs() > 0
+    fault_shown("moe_combine_fp32")
 
 
 def local_attention(mask_type=AttnMaskType.causal, **fields):

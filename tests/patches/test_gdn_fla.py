@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import sys
 
 import pytest
@@ -10,13 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import mcore_compat
+from matrix import install
 from mcore_compat.fla import fla_function
+from mcore_patches.check.reference import recurrence, unit
 from support.gdn import gdn_layer, layer_outcome
 from support.jobs import ROOT, run_python
 from support.kernels import relative_error
 from support.models import needs_gdn, needs_gdn2
-from support.patches import skipping, status_of
-from support.recurrence import recurrence, unit
+from support.patches import fault_shown, skipping, status_of
 
 pytestmark = [pytest.mark.mcore, needs_gdn]
 needs_fla = pytest.mark.skipif(not mcore_compat.installed()["fla-core"], reason="needs fla")
@@ -45,7 +45,7 @@ with skipping("gdn_without_fla,gdn_fla_moved"):
 
 @pytest.mark.parametrize("version", ["0.4.2", "0.5.2", "0.6.2"])
 def test_each_fla_release_is_found_and_fp32_runs_beside_it(version):
-    fla = runpy.run_path(ROOT / "ci/matrix.py")["install"]("fla-core", version)
+    fla = install("fla-core", version)
     paths = os.pathsep.join([str(fla), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     found, moved = (
         json.loads(run_python(SCRIPT, PYTHONPATH=paths).splitlines()[-1]),
@@ -59,6 +59,8 @@ def test_each_fla_release_is_found_and_fp32_runs_beside_it(version):
         "fla_conv_autotune": "skipped" if moved else "applied",
         "fla_l2norm_autotune": "skipped" if moved else "applied",
     }
+    if moved:
+        fault_shown("gdn_fla_moved")
 
 
 def kernel_error(variant, width=128):
@@ -122,6 +124,7 @@ def test_flas_own_backward_pass_fails_on_hopper():
     refusal = pytest.raises(RuntimeError, match="on Hopper GPUs produces incorrect results")
     with skipping("gdn_hopper_backward"), refusal:
         kernel_error("gdn", 64)
+    fault_shown("gdn_hopper_backward")
 
 
 @pytest.mark.gpu

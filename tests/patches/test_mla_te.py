@@ -1,29 +1,23 @@
 """Stock MLA layers on Transformer Engine's (TE's) attention back ends, against fp32."""
 
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
-from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.enums import AttnBackend
-from megatron.core.transformer.spec_utils import build_module
 
-import mcore_compat
+from mcore_patches.check import reference
+from mcore_patches.check.layers import mla_layer
+from mcore_patches.check.outcome import layer_outcome, random_inputs, reference_outcome
 from mcore_patches.fixes.mla import flash
 from support.kernels import relative_error
 from support.layouts import RECOMPUTE, packed_params
-from support.patches import skipping, status_of
+from support.patches import fault_shown, release_in, skipping, status_of
 
 pytestmark = [pytest.mark.mcore, pytest.mark.te]
 LENGTHS = (389, 1210, 143, 677)
-SHAPE = {
-    **{"num_layers": 1, "hidden_size": 512, "num_attention_heads": 8, "kv_channels": 128},
-    **{"q_lora_rank": 256, "kv_lora_rank": 256, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64},
-    **{"multi_latent_attention": True, "v_head_dim": 128, "qk_layernorm": True},
-    **{"normalization": "RMSNorm", "add_bias_linear": False, "attention_dropout": 0.0},
-    **{"rope_type": "rope", "rotary_scaling_factor": 1.0, "init_method_std": 0.05},
-}
 
 
 def te_choice():
@@ -43,34 +37,22 @@ def backend(request, monkeypatch):
 forced_flash = pytest.mark.parametrize("backend", ["flash"], indirect=True)
 
 
-def build(dtype=torch.bfloat16, spec_options=None, **fields):
-    te = dtype == torch.bfloat16
-    config = mcore_compat.transformer_config(dtype=dtype, use_te=te, **SHAPE | fields)
-    options = {"multi_latent_attention": True, "qk_layernorm": True, **(spec_options or {})}
-    if te:
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
-    else:
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")
-    groups = mcore_compat.group_kwargs(spec.submodules.self_attention.module)
-    return build_module(spec.submodules.self_attention, config, layer_number=1, **groups).cuda()
+build = partial(mla_layer, torch.bfloat16, True)
 
 
 def run(layer, align):
     """Outputs and gradients for one pack, or with `align=None` for its sequences one by one."""
-    generator, dtype = torch.Generator("cuda").manual_seed(1), layer.config.params_dtype
-    x, grad = torch.randn(2, sum(LENGTHS), 1, 512, generator=generator, device="cuda").bfloat16()
-    x = x.to(dtype).requires_grad_()
-    layer.zero_grad()
-    if align is None:
-        output = torch.cat([layer(sequence, None)[0] for sequence in x.split(LENGTHS)])
-    else:
+
+    def forward(x):
+        if align is None:
+            return torch.cat([layer(sequence, None)[0] for sequence in x.split(LENGTHS)])
         params, padded = packed_params(LENGTHS, align)
-        real = torch.cat([torch.arange(p) < n for p, n in zip(padded, LENGTHS, strict=True)]).cuda()
+        real = torch.cat([torch.arange(p) < n for p, n in zip(padded, LENGTHS, strict=True)])
+        real = real.to(x.device)
         pack = x.new_ones(sum(padded), 1, 512).index_put((real,), x)
-        output = layer(pack, None, packed_seq_params=params)[0][real]
-    output.backward(grad.to(dtype))
-    grads = {name: weight.grad for name, weight in mcore_compat.named_weights(layer).items()}
-    return {"output": output.detach(), "input": x.grad, **grads}
+        return layer(pack, None, packed_seq_params=params)[0][real]
+
+    return layer_outcome(layer, forward, *random_inputs(layer, LENGTHS))
 
 
 def worst_error(actual, expected):
@@ -78,13 +60,8 @@ def worst_error(actual, expected):
 
 
 def with_oracle(**fields):
-    layer, oracle = build(**fields), build(torch.float32, **fields)
-    weights = mcore_compat.named_weights(oracle)
-    for name, weight in mcore_compat.named_weights(layer).items():
-        if weight.dim() == 1:
-            weight.data.uniform_(0.5, 1.5)
-        weights[name].data.copy_(weight)
-    return layer, run(oracle, 1)
+    layer = build(**fields)
+    return layer, reference_outcome(layer, reference.mla, LENGTHS, *random_inputs(layer, LENGTHS))
 
 
 @pytest.mark.parametrize("recompute", ["none", "core_attn+mla_up_proj"])
@@ -107,7 +84,7 @@ def test_gradients_are_within_one_percent_packed_and_then_unpacked(backend, reco
 
 @pytest.mark.parametrize("kind", ["hybrid", "fused"])
 def test_other_hosts_take_packs(kind, backend):
-    if not mcore_compat.mcore_in(">=0.17"):
+    if not release_in(">=0.17"):
         pytest.skip("needs a release that has both")
     if kind == "fused":
         layer = build(spec_options={"mla_down_proj_fusion": True})
@@ -122,13 +99,14 @@ def test_other_hosts_take_packs(kind, backend):
 def test_stock_padding_gives_wrong_gradients_on_cudnn_9_14(backend):
     from transformer_engine.pytorch.utils import get_cudnn_version
 
-    if get_cudnn_version()[:2] != (9, 14) or not mcore_compat.mcore_in(">=0.18"):
+    if get_cudnn_version()[:2] != (9, 14) or not release_in(">=0.18"):
         pytest.skip("needs cuDNN 9.14 and a release that pads")
     layer, expected = with_oracle()
     with skipping("mla_value_unpadded"):
         error = worst_error(run(layer, 1), expected)
     print(f"\nerror: stock: {error:.4f}")
     assert error > 0.1
+    fault_shown("mla_value_unpadded")
 
 
 @forced_flash
@@ -141,6 +119,7 @@ def test_flash_attn_finds_no_back_end_without_the_patch(name, align, backend, mo
         if applied:
             with pytest.raises(ValueError, match="No dot product attention backend"):
                 run(layer, align)
+            fault_shown(name)
         else:
             run(layer, align)
 

@@ -4,9 +4,9 @@ import pytest
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch.testing import assert_close
 
-from mcore_compat import has_te, mcore_in
+from mcore_compat import has_te
 from support.layouts import packed_params
-from support.patches import assert_needed
+from support.patches import assert_needed, release_in
 from support.training import gradients, inputs, tiny_gpt, wrapped
 
 pytestmark = pytest.mark.mcore
@@ -99,7 +99,7 @@ def test_overlapped_communication_trains_alike():
     ],
 )
 def test_a_config_that_asks_for_the_loss_gets_it(choice, releases):
-    if not mcore_in(releases):
+    if not release_in(releases):
         pytest.skip(f"needs megatron-core {releases}")
     _, found = result(tiny_gpt(**MTP, **choice))
     assert found["mtp.layers.1.eh_proj.weight"].any()

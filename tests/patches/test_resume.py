@@ -11,8 +11,8 @@ from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 from torch.testing import assert_close
 
-from mcore_compat import has_te, mcore_in, process_groups
-from support.patches import assert_needed, in_gate
+from mcore_compat import has_te, process_groups
+from support.patches import assert_needed, in_gate, release_in
 from support.training import inputs, tiny_gpt, wrapped
 
 pytestmark = pytest.mark.mcore
@@ -21,7 +21,7 @@ torch_adam = pytest.mark.skipif(distrib_optimizer.HAVE_APEX_OR_TE, reason="needs
 
 
 def since(release):
-    return pytest.mark.skipif(mcore_in(f"<{release}"), reason=f"needs megatron-core {release}")
+    return pytest.mark.skipif(release_in(f"<{release}"), reason=f"needs megatron-core {release}")
 
 
 class Job:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import mcore_compat
 from support.layouts import DEVICE
-from support.patches import assert_needed, in_gate
+from support.patches import assert_needed, in_gate, release_in
 from support.training import tiny_config
 
 pytestmark = pytest.mark.mcore
@@ -73,7 +73,7 @@ def test_only_an_idle_replay_reaches_for_the_fused_kernel(replay):
     ids=["raises", "as many tokens as experts"],
 )
 def test_the_expert_bias_counts_no_padding(length, error, message):
-    if mcore_compat.mcore_in("<0.16"):
+    if release_in("<0.16"):
         assert not in_gate("expert_bias_padding")
         pytest.skip("needs megatron-core 0.16")
     logits = torch.randn(length, 2, EXPERTS, device=DEVICE)

@@ -3,9 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-
-def relative_error(actual, expected):
-    return float((actual.float().cpu() - expected.float().cpu()).norm() / expected.float().norm())
+from mcore_patches.check.outcome import relative_error
 
 
 def check(actual, expected):

@@ -1,14 +1,33 @@
 """Running with a patch left out."""
 
+import os
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 
 import mcore_compat
 import mcore_patches
+from mcore_compat.versions import in_range
 
 # Without these, DSA still builds and runs, on mcore's own core.
 CORE_PATCHES = "dsa_core,dsa_chunked,dsa_short,dsa_short_expanded,dsa_loss_padding"
+FAULTS_VARIABLE = "MCORE_TEST_FAULTS"
+# Builds that misreport their version, and the release whose code they have.
+_REALLY = {"0.16.0rc0.dev132713": "0.15.3"}
+
+
+def release_in(releases):
+    """What tests expect goes by the release, so that it does not come from the probes on trial."""
+    version = mcore_compat.mcore_version()
+    return in_range(_REALLY.get(version, version), releases)
+
+
+def fault_shown(name):
+    """Tell the matrix that the running test, or a process of its, has seen this patch's fault."""
+    if path := os.environ.get(FAULTS_VARIABLE):
+        with Path(path).open("a") as faults:
+            print(name, file=faults)
 
 
 @contextmanager
@@ -31,7 +50,7 @@ def status_of(name):
 def in_gate(name):
     """Whether the patch applies here, which must be where its record says that the fault is."""
     status = status_of(name)
-    expected = mcore_compat.mcore_in(status.releases)
+    expected = release_in(status.releases)
     assert status.state == ("applied" if expected else "skipped")
     return expected
 
@@ -42,3 +61,5 @@ def assert_needed(name, run, error, message):
     run()
     with skipping(name), pytest.raises(error, match=message) if faulty else nullcontext():
         run()
+    if faulty:
+        fault_shown(name)

@@ -1,26 +1,12 @@
-"""The delta rule token by token, and a transformers model of GDN2 that runs on it."""
+"""A transformers model of GDN2 that runs the delta rule token by token."""
 
 import torch
 import torch.nn.functional as F
 from transformers import Qwen3_5ForCausalLM
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
+from mcore_patches.check.reference import recurrence, unit
 from mcore_trainer.models.gdn2 import GDN2Config
-
-
-def recurrence(query, key, value, decay, erase, write):
-    """One sequence's outputs and last state, from `[tokens, heads, width or 1]` tensors."""
-    state, outputs = key.new_zeros(*key.shape[1:], value.shape[-1]), []
-    for q, k, v, g, b, w in zip(query, key, value, decay, erase, write, strict=True):
-        state = state * g.exp()[..., None]
-        update = w * v - (state * (b * k)[..., None]).sum(1)
-        state = state + k[..., None] * update[:, None]
-        outputs.append((state * q[..., None]).sum(1))
-    return torch.stack(outputs), state
-
-
-def unit(x):
-    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
 class GDN2(Qwen3_5GatedDeltaNet):

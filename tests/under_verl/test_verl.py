@@ -18,7 +18,7 @@ from support.gradients import oracle_outcome, outcome
 from support.jobs import ROOT, user_environment
 from support.layouts import DEVICE, ON_GPU, RECOMPUTE
 from support.models import available, random_sequences
-from support.patches import assert_needed, skipping
+from support.patches import assert_needed, fault_shown, release_in, skipping
 from support.stock import packed_log_probs, save_for_stock, stock_model
 
 pytestmark = pytest.mark.mcore
@@ -101,7 +101,9 @@ def test_verls_mla_patch_would_replace_ours():
             restore.setattr(owner, name, vars(owner)[name])
         patch.apply_patch()
         replaced = MultiLatentAttention.forward.__module__ == patch.__name__
-    assert replaced == mcore_compat.mcore_in("<0.16.2")
+    assert replaced == release_in("<0.16.2")
+    if replaced:
+        fault_shown("verl_mla")
 
 
 @pytest.mark.parametrize("recompute", ["core_attn", "uniform"])
@@ -118,10 +120,11 @@ def test_recompute_with_qk_layernorm(recompute, tmp_path):
 def test_verls_own_recompute_fails(tmp_path):
     done = script("verl_recompute", save_for_stock("qwen3", tmp_path), skip="verl_recompute")
     assert done.returncode != 0
-    if mcore_compat.mcore_in(">=0.21"):
+    if release_in(">=0.21"):
         assert "has no attribute 'detach_variable'" in done.stderr
     else:
         assert "backward begins" in done.stdout
+    fault_shown("verl_recompute")
 
 
 def test_recompute_keeps_no_activation_from_step_to_step(tmp_path):
@@ -151,7 +154,7 @@ def test_recompute_keeps_no_activation_from_step_to_step(tmp_path):
     assert sizes[2] <= sizes[1]
 
 
-@pytest.mark.skipif(mcore_compat.mcore_in("<0.16"), reason="verl's MTP patches need 0.16")
+@pytest.mark.skipif(release_in("<0.16"), reason="needs megatron-core 0.16")
 def test_mtp_trains_through_verls_patches():
     from verl.models.mcore import mtp_patch
 
@@ -188,14 +191,14 @@ def test_mtp_trains_through_verls_patches():
     assert_needed("verl_mtp", run, TypeError, "mtp_input_mask")
 
 
-@pytest.mark.skipif(mcore_compat.mcore_in("<0.14"), reason="verl's router replay needs 0.14")
+@pytest.mark.skipif(release_in("<0.14"), reason="needs megatron-core 0.14")
 @pytest.mark.parametrize("order", ["ours", "verl"])
 def test_router_replay_in_either_order(order):
     done = script("verl_replay", order)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.skipif(mcore_compat.mcore_in("<0.21"), reason="older routers pass no keyword")
+@pytest.mark.skipif(release_in("<0.21"), reason="older routers pass no keyword")
 def test_verls_replay_state_takes_the_routers_keyword():
     state = import_module("verl.utils.megatron.router_replay_patch").RouterReplay
     assert_needed(
@@ -214,3 +217,4 @@ def test_async_save_is_whole_when_the_process_has_ended(tmp_path):
     script("verl_save", tmp_path / "stock", skip="verl_async_save")
     assert (tmp_path / "stock/global_step_1").is_dir()
     assert not (tmp_path / "stock/latest_checkpointed_iteration.txt").exists()
+    fault_shown("verl_async_save")

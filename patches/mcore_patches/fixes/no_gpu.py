@@ -51,6 +51,6 @@ PATCHES = (
         reason="Without a GPU, importing megatron.core raises IndexError.",
         install=install,
         upstream=upstream("0.15.3", f"{_INFERENCE}.unified_memory"),
-        needs=("no GPU",),
+        needs=("no GPU", "a CUDA toolkit"),
     ),
 )

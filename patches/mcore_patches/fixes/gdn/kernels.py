@@ -99,6 +99,7 @@ PATCHES = (
         reason="GDN cannot be built without fla, and fla's kernels need a GPU and half precision.",
         install=_install_stand_ins,
         upstream=upstream("0.16.1", GDN),
+        needs=("no fla-core",),
         layer="GatedDeltaNet",
     ),
 )

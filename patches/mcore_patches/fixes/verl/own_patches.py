@@ -61,6 +61,6 @@ PATCHES = (
         reason="verl replaces MLA's methods with old copies, and with them the patches on them.",
         install=lambda module, edits: edits.wrap(module, "apply_patch", _keep_ours),
         upstream=upstream(PATCH),
-        needs=("verl",),
+        needs=("verl", "a verl that replaces MLA's methods on this release"),
     ),
 )

@@ -1,0 +1,49 @@
+"""Keeps the results of runs on a GPU in gpu_results.json, for the support table.
+
+Each release found in the JUnit files replaces its own entry, and leaves the others.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from features import FEATURES, matching
+from results import ROOT, Run, read_run
+
+RECORD = ROOT / "ci/gpu_results.json"
+
+
+def load(record: Path = RECORD) -> dict[str, Run]:
+    return {version: Run(**run) for version, run in json.loads(record.read_text()).items()}
+
+
+def _trimmed(run: Run) -> Run:
+    """The table's own tests, and every failure."""
+    kept = {test: x for test, x in run.outcomes.items() if x == "failed"}
+    for proof in (proof for feature in FEATURES for proof in feature.proofs):
+        kept |= matching(proof, run.outcomes)
+    return replace(run, outcomes=kept)
+
+
+def fold(files: Sequence[Path], record: Path = RECORD) -> list[str]:
+    """Failures are recorded too. Returns them."""
+    by_version: dict[str, list[Path]] = {}
+    for file in files:
+        if not (run := read_run([file])).on_gpu:
+            raise SystemExit(f"{file} holds no results from a GPU. Nothing was recorded.")
+        by_version.setdefault(str(run.version), []).append(file)
+    fresh = {version: _trimmed(read_run(group)) for version, group in by_version.items()}
+    runs = {version: asdict(run) for version, run in (load(record) | fresh).items()}
+    record.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n")
+    return [f"{version}: {x}" for version, run in fresh.items() for x in run.problems()]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, metavar="JUNIT_XML")
+    sys.exit("\n".join(fold(parser.parse_args().files)) or 0)

@@ -8,7 +8,7 @@ CANDIDATES = $(or $(PYTHON),python3.12 python3 python \
 	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python \
 	$(HOME)/.local/share/uv/python/cpython-3.12*/bin/python3))
 
-.PHONY: demo test test-slow matrix lint
+.PHONY: demo test test-slow matrix table lint ci
 
 demo: $(READY)
 	$(BIN)/python examples/demo/prepare.py runs/demo --seed $(SEED) --attention $(ATTENTION)
@@ -24,6 +24,13 @@ test-slow: $(READY)
 
 matrix: $(READY)
 	$(BIN)/python ci/matrix.py $(VERSIONS)
+
+table: $(READY)
+	$(BIN)/python ci/table.py
+
+# Every test of `test` and `matrix`, each once.
+ci: lint
+	$(BIN)/python ci/matrix.py --ci
 
 lint: $(READY)
 	$(BIN)/ruff check .

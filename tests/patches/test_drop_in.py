@@ -26,20 +26,29 @@ def test_the_import_loads_neither_torch_nor_mcore():
     assert {"torch", "megatron.core", "ray"}.isdisjoint(run_python(code).split())
 
 
-def test_works_with_only_the_base_install(tmp_path):
+@pytest.fixture
+def base_install(tmp_path):
+    """The command line of `mcore-patches` where only this project and packaging are installed."""
     shutil.copytree(Path(packaging.__file__).parent, tmp_path / "packaging")
     paths = [str(x) for x in (ROOT / "compat", ROOT / "patches", tmp_path)]
-    code = f"import sys; sys.path += {paths}; from mcore_patches.cli import main; main()"
-    report = json.loads(
-        subprocess.check_output([sys.executable, "-ISc", code, "status", "--json"], text=True)
-    )
+    code = f"import sys; sys.path += {paths}; from mcore_patches.cli import main; sys.exit(main())"
+    return [sys.executable, "-ISc", code]
+
+
+def test_check_says_that_mcore_is_absent(base_install):
+    done = subprocess.run([*base_install, "check"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr == "There is nothing to check: megatron-core is not installed.\n"
+
+
+def test_works_with_only_the_base_install(base_install):
+    report = json.loads(subprocess.check_output([*base_install, "status", "--json"], text=True))
     assert report["versions"]["megatron-core"] is None
     assert {(x["state"], x["reason"]) for x in report["patches"]} == {
         ("skipped", f"{package} is not installed") for package in ("megatron", "fla", "verl")
     }
 
 
-@pytest.mark.mcore
 def test_a_second_import_adds_no_layer_and_undo_restores_stock():
     code = f"""{IMPORT}{PATCHED}
 import importlib, sys

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import repeat
+from operator import is_
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +22,8 @@ class _Change:
     old: Any
     new: Any
     aliased: bool
+    is_wrapper: bool
+    """Made for this change, so any copy of it stands for `old`."""
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -39,8 +43,9 @@ def _rebind_aliases(owner: Any, old: Any, new: Any) -> None:
     for holder in holders:
         # Plain attribute access would make lazy modules load.
         base = type if isinstance(holder, type) else object
-        for name, value in list(base.__getattribute__(holder, "__dict__").items()):
-            if value is old:
+        names = base.__getattribute__(holder, "__dict__")
+        if any(map(is_, names.values(), repeat(old))):  # Thousands of modules have no copy.
+            for name in [name for name, value in list(names.items()) if value is old]:
                 setattr(holder, name, new)
 
 
@@ -56,7 +61,7 @@ class Edits:
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Bind or add one name on a module or class. Copies of it elsewhere stay as they are."""
-        self._change(owner, name, value, aliased=False)
+        self._change(owner, name, value, aliased=False, is_wrapper=False)
 
     def wrap(
         self, owner: Any, name: str, around: Callable[..., Any], *, only_here: bool = False
@@ -78,12 +83,13 @@ class Edits:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
-        self._change(owner, name, type(raw)(wrapper) if has_kind else wrapper, not only_here)
+        new = type(raw)(wrapper) if has_kind else wrapper
+        self._change(owner, name, new, aliased=not only_here, is_wrapper=True)
 
-    def _change(self, owner: Any, name: str, new: Any, aliased: bool) -> None:
+    def _change(self, owner: Any, name: str, new: Any, *, aliased: bool, is_wrapper: bool) -> None:
         old = vars(owner).get(name, _ABSENT)
         setattr(owner, name, new)
-        self._changes.append(_Change(owner, name, old, new, aliased))
+        self._changes.append(_Change(owner, name, old, new, aliased, is_wrapper))
         if aliased:
             _rebind_aliases(owner, old, new)
 
@@ -114,7 +120,7 @@ class Edits:
                     f"{change.owner.__name__}.{change.name} was replaced by other code after it "
                     "was patched. Undo that change first."
                 )
-            if change.aliased:
+            if change.is_wrapper:
                 _rebind_aliases(change.owner, change.new, change.old)
             self._changes.pop()
         self.on_undo.close()

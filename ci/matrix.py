@@ -72,7 +72,6 @@ def _run(job: Job) -> int:
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
     # The tests start many processes, each of which would otherwise compile the release anew.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    environment.setdefault("PYTHONPYCACHEPREFIX", str(CACHE / "bytecode"))
     job.report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", "-q", *job.arguments, f"--junit-xml={job.report}"]
     done = subprocess.run(

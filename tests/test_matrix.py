@@ -1,6 +1,7 @@
 """The matrix's verdicts and its table, from JUnit XML that real pytest runs write."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -49,8 +50,8 @@ def junit(tmp_path):
         report = tmp_path / f"{device}-{version}.xml"
         stack = json.dumps({"device": device, "megatron-core": version})
         command = [sys.executable, "-m", "pytest", f"--junit-xml={report}"]
-        settings = {"STACK": stack, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True)
+        settings = {"STACK": stack, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+        subprocess.run(command, cwd=tmp_path, env=os.environ | settings, capture_output=True)
         return report
 
     return junit

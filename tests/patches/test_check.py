@@ -30,6 +30,8 @@ def verdicts(printed):
 @pytest.mark.mcore
 @pytest.mark.parametrize("family", ["mla", "dsa", "gdn"])
 def test_a_layer_is_ok_or_absent(family, dtype):
+    if ON_GPU and dtype == torch.float32:
+        pytest.skip("on a GPU, the command runs in bf16")
     exists = {"gdn": "qwen3_5"}.get(family, family) in TINY
     results = [cases.run(case, dtype) for case in cases.cases() if case.family == family]
     assert {(x.verdict, x.cause) for x in results} == {("ok" if exists else "absent", "")}

@@ -16,7 +16,7 @@ import mcore_compat
 from . import layers, reference, selection, stack
 from .outcome import Formula, layer_outcome, random_inputs, reference_outcome, relative_error
 
-# Relative L2 error, per tensor. bf16's own rounding stays near 1%; known faults start at 20%.
+# Relative L2 error, per tensor. bf16's own rounding stays below 1%; known faults start at 20%.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.03}
 
 
@@ -66,7 +66,7 @@ def cases() -> list[Case]:
 
 def _measure(case: Case, dtype: torch.dtype, result: Result) -> None:
     torch.manual_seed(0)
-    layer = case.build(dtype=dtype, use_te=mcore_compat.has_te() and dtype != torch.float32)
+    layer = case.build(dtype=dtype, use_te=mcore_compat.has_te())
     x, grad = random_inputs(layer, case.lengths)
     if case.prepare:
         case.prepare(layer, x, case.lengths)

@@ -27,7 +27,7 @@ MLA_SHAPE = _COMMON | {
 }
 DSA_SHAPE = MLA_SHAPE | {
     **{"experimental_attention_variant": "dsa", "num_attention_heads": 16, "kv_lora_rank": 512},
-    **{"dsa_indexer_n_heads": 64, "dsa_indexer_head_dim": 128, "dsa_indexer_loss_coeff": 0.0},
+    **{"dsa_indexer_n_heads": 32, "dsa_indexer_head_dim": 128, "dsa_indexer_loss_coeff": 0.0},
 }
 GDN_SHAPE = _COMMON | {
     **{"hidden_size": 128, "num_attention_heads": 4, "linear_attention_freq": [1]},

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from megatron.core.tensor_parallel import all_to_all
 
+from .parallel import process_groups
+
 
 def token_owners(boundaries: torch.Tensor, tokens: int, ranks: int) -> torch.Tensor:
     """Each sequence is cut in `2 * ranks`, and rank r holds the r-th piece from either end."""
@@ -16,6 +18,14 @@ def token_owners(boundaries: torch.Tensor, tokens: int, ranks: int) -> torch.Ten
     sequences = torch.searchsorted(boundaries, rows, right=True) - 1
     pieces = (rows - boundaries[sequences]) // (boundaries.diff() // (2 * ranks))[sequences]
     return pieces.minimum(2 * ranks - 1 - pieces)
+
+
+def own_positions(boundaries: torch.Tensor, tokens: int) -> torch.Tensor:
+    """For each of this rank's `tokens`, its position in its sequence."""
+    group = process_groups().cp
+    owners = token_owners(boundaries, tokens * group.size(), group.size())
+    (rows,) = (owners == group.rank()).nonzero(as_tuple=True)
+    return rows - boundaries[torch.searchsorted(boundaries, rows, right=True) - 1]
 
 
 def attend_by_heads(

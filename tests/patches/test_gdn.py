@@ -17,7 +17,7 @@ from support.gradients import oracle_outcome, outcome
 from support.jobs import ROOT, TWO_RANKS, user_environment
 from support.layouts import RECOMPUTE, packed_params
 from support.models import available, needs_gdn, needs_gdn2, random_sequences, save_tiny
-from support.patches import assert_needed, skipping, status_of
+from support.patches import assert_needed, release_in, skipping, status_of
 from support.stock import batched, one_by_one, packed_log_probs, stock_model
 
 pytestmark = [pytest.mark.mcore, needs_gdn]
@@ -127,3 +127,14 @@ def test_a_pack_must_end_at_its_last_boundary(device):
     x, params = torch.randn(12, 1, 128, device=device), packed_params([4, 5])[0]
     with pytest.raises(ValueError, match="cu_seqlens"):
         gdn_layer()(x, None, packed_seq_params=params)
+
+
+@pytest.mark.skipif(not release_in(">=0.18"), reason="GDN has no context parallelism")
+def test_the_layer_takes_cp_comm_type():
+    class WithKeyword(mcore_compat.gdn_class()):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, cp_comm_type="p2p", **kwargs)
+
+    assert_needed(
+        "gdn_cp_comm_type", partial(gdn_layer, kind=WithKeyword), TypeError, "cp_comm_type"
+    )

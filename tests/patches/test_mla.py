@@ -1,11 +1,14 @@
 """Stock MLA models, with nothing but the drop-in import, against transformers."""
 
+import subprocess
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import mcore_compat
 from support.gradients import oracle_outcome, outcome
+from support.jobs import ROOT, TWO_RANKS, user_environment
 from support.layouts import RECOMPUTE
 from support.models import random_sequences
 from support.patches import assert_needed
@@ -92,3 +95,9 @@ def test_norms_are_recomputed_without_te(tmp_path):
         one_by_one(stock_model(folder, **RECOMPUTE["layernorm+mlp"]), random_sequences(5))
 
     assert_needed("recompute_without_te", run, NameError, "FP8GlobalStateManager")
+
+
+def test_two_ranks_equal_one():
+    environment = user_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    command = [*TWO_RANKS, "-m", "support.attention_ranks"]
+    subprocess.run(command, cwd=ROOT / "tests", env=environment, check=True)

@@ -37,6 +37,4 @@ def test_modules_imported_while_patched_are_stock_again(both_orders):
         {name: x for name, x in both_orders[key].items() if name.startswith("megatron.")}
         for key in ("stock", "undone")
     )
-    # This deprecated module is one star import, which copies CPU mode's view of torch.
-    shim = "megatron.core.transformer.custom_layers.transformer_engine.torch"
-    assert undone | {shim: None} == stock | {shim: None}
+    assert undone == stock

@@ -5,7 +5,6 @@ As a script under torchrun, it takes a layout and then a JSON file of cases, and
 
 import json
 import sys
-import traceback
 from pathlib import Path
 
 import torch
@@ -122,8 +121,6 @@ def _main():
             seen = globals()[kind](*case)
         except InputError as error:
             seen = str(error)
-        except Exception:
-            seen = traceback.format_exc()
         if torch.distributed.get_rank() == 0:
             Path(case[-1]).mkdir(parents=True, exist_ok=True)
             torch.save(seen, Path(case[-1], "seen.pt"))

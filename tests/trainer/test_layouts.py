@@ -119,7 +119,8 @@ def split(single, tmp_path_factory):
         ]
         environment = user_environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
         command = [*ranks_command(ranks), *script]
-        subprocess.run(command, check=True, cwd=ROOT / "tests", env=environment, timeout=600)
+        # After a crash, the cases that have no result fail.
+        subprocess.run(command, check=False, cwd=ROOT / "tests", env=environment, timeout=600)
         return root
 
     return split

@@ -37,7 +37,7 @@ GDN_SHAPE = _COMMON | {
 }
 
 
-def _build(spec: Any, config: Any, kind: type | None = None) -> Any:
+def build(spec: Any, config: Any, kind: type | None = None) -> Any:
     groups = mcore_compat.group_kwargs(spec.module)
     spec.module = kind or spec.module
     layer = build_module(spec, config, layer_number=1, **groups).to("cuda" if _ON_GPU else "cpu")
@@ -56,13 +56,13 @@ def mla_layer(
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
     else:
         spec = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")
-    return _build(spec.submodules.self_attention, config)
+    return build(spec.submodules.self_attention, config)
 
 
 def dsa_layer(dtype: torch.dtype, use_te: bool, **fields: Any) -> Any:
     config = mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **DSA_SHAPE | fields)
     spec = import_module(SPECS).get_experimental_attention_variant_module_spec(config)
-    return _build(spec, config)
+    return build(spec, config)
 
 
 def gdn_layer(
@@ -75,6 +75,6 @@ def gdn_layer(
     """`kind` is a subclass to build in place of the spec's own."""
     fields = GDN_SHAPE | {"experimental_attention_variant": variant} | fields
     config = mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **fields)
-    layer = _build(import_module(SPECS).get_gated_delta_net_module_spec(config), config, kind)
+    layer = build(import_module(SPECS).get_gated_delta_net_module_spec(config), config, kind)
     layer.A_log.data.copy_(torch.linspace(-4, 1, len(layer.A_log)))  # Long memories, and short.
     return layer

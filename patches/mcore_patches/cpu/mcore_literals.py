@@ -45,9 +45,19 @@ _TORCH = _Torch("torch")
 vars(_TORCH).update({name: partial(_on_cpu, getattr(torch, name)) for name in _FACTORIES})
 
 
+def _with_listed_sizes(all_to_all: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """mcore takes the split sizes out of their tensors only on the way from a GPU."""
+    sizes = (x.tolist() if torch.is_tensor(x) else x for x in args[2:])
+    return all_to_all(*args[:2], *sizes, **kwargs)
+
+
 def install(module: ModuleType, edits: Edits) -> None:
+    if vars(module).get("torch") is _TORCH:  # By a star import, which `undo` would not know of.
+        vars(module)["torch"] = torch
     if vars(module).get("torch") is torch:
         edits.set(module, "torch", _TORCH)
+    if module.__name__ == "megatron.core.tensor_parallel.mappings":
+        edits.wrap(module, "all_to_all", _with_listed_sizes)
     if module.__name__ == "megatron.core.tensor_parallel.random":
         edits.wrap(module, "_set_cuda_rng_state", lambda _, state, **kw: torch.set_rng_state(state))
         # Here the two generators are one, so mcore would report this for every random number.

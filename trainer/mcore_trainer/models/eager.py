@@ -29,7 +29,7 @@ def log_probs(model: Model, scoring: Scoring, temperature: float) -> torch.Tenso
         model.set_input_tensor(received)
     hidden = scoring.forward(model)
     if stage == stages - 1:
-        result = scoring.log_probs(model, hidden, temperature)[0]
+        result = scoring.log_probs(model, hidden, temperature)[0].contiguous()
     else:
         result = _PassOn.apply(hidden, scoring.count, groups.pp)
     summed(result.data, groups.pp)
@@ -55,20 +55,16 @@ class _PassOn(torch.autograd.Function):
         return grad, None, None
 
 
-_completing: set[Model] = set()
-
-
 def _complete_afterwards(model: Model) -> None:
     """Set earlier gradients aside, so that only this pass's are summed over the ranks."""
-    if model in _completing:
+    if vars(model).get("_completed_pass") == (this_pass := torch._C._current_graph_task_id()):
         return
-    _completing.add(model)
+    model._completed_pass = this_pass
     shards = model.trained_shards()
     earlier = {name: shard.tensor.grad for name, shard in shards.items()}
     model.zero_grad()
 
     def complete() -> None:
-        _completing.remove(model)
         groups = mcore_compat.process_groups()
         for name, shard in shards.items():
             weight = shard.tensor

@@ -1,5 +1,6 @@
 """Multi-latent attention (MLA)."""
 
-from . import direct_query, flash, packed, value
+from . import context, direct_query, flash, packed, rope_key, value
 
-PATCHES = (*packed.PATCHES, *direct_query.PATCHES, *value.PATCHES, *flash.PATCHES)
+_FAMILIES = (packed, context, direct_query, value, flash, rope_key)
+PATCHES = tuple(patch for family in _FAMILIES for patch in family.PATCHES)

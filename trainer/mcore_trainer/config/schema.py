@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
@@ -14,17 +14,10 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _not_split(size: int) -> int:
-    if size != 1:
-        raise ValueError("must be 1: the trainer runs with data parallelism only")
-    return size
-
-
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Place = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Place], BeforeValidator(_listed)]
-One = Annotated[int, AfterValidator(_not_split)]
 KLKind = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
 Aggregation = Literal[
     "token-mean",
@@ -102,6 +95,8 @@ class TransformerOverrides(Section):
     recompute_method: Literal["uniform", "block"] | None = None
     recompute_num_layers: Count | None = None
     recompute_modules: list[Literal["core_attn"]] | None = None
+    num_layers_in_first_pipeline_stage: Count | None = None
+    num_layers_in_last_pipeline_stage: Count | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> TransformerOverrides:
@@ -113,13 +108,23 @@ class TransformerOverrides(Section):
         return self
 
 
-class Megatron(Section):
+class Offload(Section):
+    param_offload: bool = False
+    grad_offload: bool = False
+    optimizer_offload: bool = False
+
+
+class Megatron(Offload):
+    """Every role uses the actor's layout."""
+
     dtype: Literal["bfloat16", "float32"] | None = None
     seed: Annotated[int, Field(ge=0)] = 42
-    tensor_model_parallel_size: One = 1
-    pipeline_model_parallel_size: One = 1
-    context_parallel_size: One = 1
-    expert_model_parallel_size: One = 1
+    tensor_model_parallel_size: Count = 1
+    pipeline_model_parallel_size: Count = 1
+    context_parallel_size: Count = 1
+    expert_model_parallel_size: Count = 1
+    sequence_parallel: bool = True
+    use_distributed_optimizer: bool = True
     override_transformer_config: TransformerOverrides = TransformerOverrides()
 
 
@@ -165,6 +170,15 @@ class Critic(Update):
     ppo_max_token_len_per_gpu: Count = 32768
     cliprange_value: NonNegative = 0.5
     model: CriticModel = CriticModel()
+    megatron: Offload = Offload()
+
+
+class ReferenceOffload(Section):
+    param_offload: bool = False
+
+
+class Reference(Section):
+    megatron: ReferenceOffload = ReferenceOffload()
 
 
 class Validation(Section):
@@ -182,6 +196,7 @@ class Rollout(Section):
     seed: Annotated[int, Field(ge=0)] = 42
     ignore_eos: bool = False
     enforce_eager: bool = False
+    free_cache_engine: bool = True
     gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] = 0.5
     max_num_seqs: Count = 256
     max_num_batched_tokens: Count = 8192
@@ -195,6 +210,7 @@ class ActorModel(Adapted):
 class ActorRolloutRef(Section):
     model: ActorModel
     actor: Actor = Actor()
+    ref: Reference = Reference()
     rollout: Rollout = Rollout()
 
 
@@ -225,7 +241,18 @@ class Trainer(Section):
     project_name: str = "verl_examples"
     experiment_name: str = "gsm8k"
     default_local_dir: Place | None = None
-    resume_mode: Literal["auto", "disable"] = "auto"
+    balance_batch: bool = True
+    resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
+    resume_from_path: Place | None = None
+    resume_weights_only: bool = False
+    max_actor_ckpt_to_keep: Count | None = None
+    max_restarts: Annotated[int, Field(ge=0)] = 3
+
+    @model_validator(mode="after")
+    def _has_a_path(self) -> Trainer:
+        if self.resume_mode == "resume_path" and not self.resume_from_path:
+            raise ValueError("resume_mode=resume_path needs resume_from_path")
+        return self
 
 
 _CRITIC_FOLLOWS_ACTOR = (
@@ -272,6 +299,9 @@ class Config(Section):
     def _resolve(self) -> Config:
         for name in set(_CRITIC_FOLLOWS_ACTOR) - self.critic.model_fields_set:
             setattr(self.critic, name, getattr(self.actor, name))
+        reference = self.actor_rollout_ref.ref.megatron
+        if "param_offload" not in reference.model_fields_set:
+            reference.param_offload = self.actor.megatron.param_offload
         for key, update in self.updates.items():
             if self.data.train_batch_size % update.ppo_mini_batch_size:
                 raise ValueError(

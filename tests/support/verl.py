@@ -3,6 +3,7 @@
 import ast
 import collections
 import importlib.util
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,16 +22,30 @@ def _definitions(path, **names):
     return SimpleNamespace(**names)
 
 
-def core_algos():
+def root():
     spec = importlib.util.find_spec("verl")
     assert spec, "These tests need verl, which `make test` installs without its dependencies."
-    root = Path(spec.origin).parent
-    assert (root / "version/version").read_text().strip() == "0.9.1"
+    folder = Path(spec.origin).parent
+    assert (folder / "version/version").read_text().strip() == "0.9.1"
+    return folder
+
+
+def functions(path, **names):
+    """The functions, classes and constants of one file. `names` stand for its imports."""
+    for node in ast.parse((root() / path).read_text(encoding="utf-8")).body:
+        if isinstance(node, (ast.Assign, ast.AnnAssign)):
+            target = node.target if isinstance(node, ast.AnnAssign) else node.targets[0]
+            with suppress(ValueError):
+                names[ast.unparse(target)] = ast.literal_eval(node.value)
+    return _definitions(root() / path, **names)
+
+
+def core_algos():
     return _definitions(
-        root / "trainer/ppo/core_algos.py",
+        root() / "trainer/ppo/core_algos.py",
         torch=torch,
         np=numpy,
         defaultdict=collections.defaultdict,
-        verl_F=_definitions(root / "utils/torch_functional.py", torch=torch),
+        verl_F=_definitions(root() / "utils/torch_functional.py", torch=torch),
         AlgoConfig=type("AlgoConfig", (), {}),
     )

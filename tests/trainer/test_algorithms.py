@@ -1,5 +1,6 @@
 """PPO's arithmetic against verl 0.9.1's own functions, which work on padded matrices."""
 
+import math
 from types import SimpleNamespace
 from typing import get_args
 
@@ -8,12 +9,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mcore_trainer.algorithms.advantages import gae, grpo, whiten
+from mcore_trainer.algorithms.advantages import gae, gae_of_kept, grpo, whiten
+from mcore_trainer.algorithms.correction import correct
 from mcore_trainer.algorithms.kl import kl_estimate, next_kl_coefficient
 from mcore_trainer.algorithms.losses import policy_terms, token_weights, value_terms
-from mcore_trainer.config.schema import Actor, Aggregation, KLControl
-from mcore_trainer.metrics import update_metrics
-from support.verl import core_algos
+from mcore_trainer.batch import Batch
+from mcore_trainer.config.schema import Actor, Aggregation, Correction, Data, KLControl
+from mcore_trainer.metrics import batch_metrics, update_metrics
+from support.verl import core_algos, functions
 
 LENGTHS = torch.tensor([1, 37, 8, 2, 16, 17, 1, 33, 5, 9, 40, 3])
 MASK = torch.arange(40) < LENGTHS[:, None]
@@ -112,3 +115,102 @@ def test_value_loss(mode, verl):
     terms = value_terms(leaf[MASK], {"values": old[MASK], "returns": returns[MASK]}, 0.5)
     assert_same_loss(terms["loss"] @ token_weights(LENGTHS, mode, 40), expected, leaf)
     assert_close(terms["vf_clipfrac"].float().mean(), clipped)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_gae_on_random_batches(seed, verl):
+    torch.manual_seed(seed)
+    lengths = torch.randint(1, 2 ** (seed % 8) + 1, (seed + 8,))
+    mask = torch.arange(lengths.max()) < lengths[:, None]
+    rewards, values = torch.randn(2, *mask.shape, dtype=torch.float64) * mask
+    gamma, lam = torch.rand(2).sqrt().tolist()
+    expected = verl.compute_gae_advantage_return(rewards, values, mask.double(), gamma, lam)
+    assert_close(
+        list(gae(rewards[mask], values[mask], lengths, gamma, lam)), [x[mask] for x in expected]
+    )
+    kept = mask & (torch.rand(mask.shape) < 0.7)
+    kept[0] = False
+    expected = verl.compute_gae_advantage_return(rewards, values, kept.double(), gamma, lam)
+    actual = gae_of_kept(rewards[mask], values[mask], lengths, gamma, lam, kept[mask])
+    assert_close([x[kept[mask]] for x in actual], [x[kept] for x in expected])
+
+
+def corrected(verl, **settings):
+    """Our fields, and verl's weights, mask and metrics, for the same random log-probs."""
+    helper = functions(
+        "trainer/ppo/rollout_corr_helper.py",
+        # Whatever ranks this process has joined, the driver has none.
+        torch=SimpleNamespace(**vars(torch) | {"distributed": SimpleNamespace(is_available=bool)}),
+        math=math,
+        verl_F=verl.verl_F,
+        DataProto=SimpleNamespace(from_dict=lambda tensors: tensors["rollout_is_weights"]),
+    )
+    old, gap = matrices(2, 0.3)
+    gap[3] = torch.tensor([25.0, -24.9, *[0] * 38])
+    theirs = helper.compute_rollout_correction_and_rejection_mask(
+        old, old - gap, MASK.float(), **settings
+    )
+    fields = {"old_log_probs": old[MASK], "rollout_log_probs": (old - gap)[MASK]}
+    gap = fields["old_log_probs"] - fields["rollout_log_probs"]
+    return fields | correct(gap, LENGTHS, Correction(**settings)), *theirs
+
+
+def assert_same_correction_metrics(fields, expected):
+    fields = fields | dict.fromkeys(["scores", "rewards", "entropy"], fields["old_log_probs"])
+    metrics = batch_metrics(Batch(None, LENGTHS + 1, LENGTHS, fields), Data(train_files="x"))
+    ours = {name: x for name, x in metrics.items() if name.startswith("rollout_corr/")}
+    assert len(ours) >= 4
+    assert ours == pytest.approx({name: expected[name] for name in ours}, rel=1e-4)
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("threshold", [1.3, "0.7_1.5"])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_importance_weights(level, threshold, normalize, verl):
+    fields, weights, _, metrics = corrected(
+        verl, rollout_is=level, rollout_is_threshold=threshold, rollout_is_batch_normalize=normalize
+    )
+    assert_close(fields["rollout_is_weights"], weights[MASK])
+    if normalize:  # verl reports the mean from before; ours is of the weights that are used.
+        metrics["rollout_corr/rollout_is_mean"] = weights[MASK].mean().item()
+    assert_same_correction_metrics(fields, metrics)
+
+
+@pytest.mark.parametrize(
+    ("names", "thresholds"),
+    [
+        *((f"{level}_k1", x) for level in ("token", "seq_sum") for x in (1.3, "0.5_1.1")),
+        ("seq_mean_k1", "0.9_1.01"),
+        *((f"{level}_k{k}", 0.05) for level in ("token", "seq_mean") for k in (2, 3)),
+        *((f"{level}_k{k}", 0.25) for level in ("seq_sum", "seq_max") for k in (2, 3)),
+        ("token_k1,seq_max_k2", "0.8_1.4,0.3"),
+        ("token_k2, seq_mean_k3", 0.06),
+    ],
+)
+def test_rejection(names, thresholds, verl):
+    fields, _, mask, metrics = corrected(verl, rollout_rs=names, rollout_rs_threshold=thresholds)
+    assert 0 < mask.sum() < MASK.sum()
+    assert fields["kept"].equal(mask[MASK].bool())
+    assert_same_correction_metrics(fields, metrics)
+
+
+@each_mode
+def test_the_corrected_policy_loss(mode, verl):
+    fields, importance, mask, _ = corrected(
+        verl, rollout_is="token", rollout_rs="token_k2,seq_max_k2", rollout_rs_threshold="0.1,0.3"
+    )
+    old, leaf, advantages = matrices(3)
+    leaf.requires_grad_()
+    # verl's engine counts a mini-batch's tokens and sequences as they were before rejection.
+    counts = {"batch_num_tokens": MASK.sum(), "global_batch_size": len(MASK)}
+    config = Actor()
+    settings = SimpleNamespace(**vars(config), get=vars(config).get, global_batch_info=counts)
+    expected, metrics = verl.compute_policy_loss_vanilla(
+        old, leaf, advantages, mask.bool(), mode, settings, importance
+    )
+    fields |= {"old_log_probs": old[MASK], "advantages": advantages[MASK]}
+    terms = policy_terms(leaf[MASK], old[MASK], fields, config)
+    weights = token_weights(LENGTHS, mode, 40, fields["kept"])
+    assert_same_loss(terms["loss"] @ weights, expected, leaf)
+    ours = update_metrics({name: x.detach() for name, x in terms.items()}, weights)
+    assert {x: ours[x.removeprefix("actor/")] for x in metrics} == pytest.approx(metrics, rel=1e-5)

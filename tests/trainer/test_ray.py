@@ -165,18 +165,20 @@ def test_a_signal_leaves_no_process(send, demo, tmp_path):
 
 
 def test_a_fault_in_a_worker_is_a_message(demo, tmp_path):
+    shutil.copy(Path(read_config(None, demo).actor_rollout_ref.model.path, "config.json"), tmp_path)
     command = train_command([*demo, f"critic.model.path={tmp_path}", *TWO_ON_CPU], tmp_path)
     too_long_for_sockets = user_environment(TMPDIR=str(tmp_path))
     done = subprocess.run(command, env=too_long_for_sockets, capture_output=True, text=True)
     assert done.returncode == 2
-    assert f"Cannot read {tmp_path}/config.json" in done.stderr
+    assert f"{tmp_path} has neither model.safetensors" in done.stderr
     assert "Traceback" not in done.stderr
 
 
 def test_a_dead_worker_stops_the_job_and_its_logs_are_kept(demo, tmp_path):
     reward = tmp_path / "reward.py"
     reward.write_text("""import psutil
-hosts = lambda: [x for x in psutil.Process().children(True) if x.name().startswith("ray::Host")]
+driver = psutil.Process().parent()
+hosts = lambda: [x for x in driver.children(True) if x.name().startswith("ray::Host")]
 def compute_score(**_):
     if len(found := hosts()) == 2:
         found[0].kill()
@@ -184,7 +186,9 @@ def compute_score(**_):
     return 0
 """)
     settings = [*demo, *TWO_ON_CPU, f"custom_reward_function.path={reward}", "data.val_files=null"]
-    command = train_command([*settings, "data.train_batch_size=32"], tmp_path)
+    command = train_command(
+        [*settings, "data.train_batch_size=32", "reward.num_workers=1"], tmp_path
+    )
     done = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
     assert done.returncode == 1
     logs = Path(re.search(r"A worker died. Ray's logs are in (.*)", done.stderr)[1])

@@ -24,7 +24,13 @@ def _train(args: argparse.Namespace) -> None:
     config = read_config(settings.pop(0) if has_file else None, settings)
     from .train import Job
 
-    Job(config).run()
+    job = Job(config)
+    if args.dry_run:
+        from .dry_run import dry_run
+
+        print(dry_run(job))
+    else:
+        job.run()
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -39,9 +45,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mcore-trainer", description="PPO on Megatron-Core.")
     commands = parser.add_subparsers(required=True, dest="command")
     train = commands.add_parser(
-        "train", usage="%(prog)s [CONFIG.yaml] [key=value ...]", help="run PPO or GRPO"
+        "train", usage="%(prog)s [--dry-run] [CONFIG.yaml] [key=value ...]", help="run PPO or GRPO"
     )
     train.add_argument("settings", nargs="*", help="a config file, then overrides; verl's keys")
+    train.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="check the config, data and reward function, and estimate memory; take no GPU",
+    )
     train.set_defaults(run=_train)
     export = commands.add_parser("export", help="write a run's actor in transformers' format")
     export.add_argument("run_dir", type=Path, help="a run's folder, or one global_step_N in it")
@@ -54,7 +65,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)  # argparse ends a list of settings at an option.
+    if rest and (args.command != "train" or any(x.startswith("-") for x in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.settings += rest
     logger.addHandler(handler := logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False  # mcore and Ray may give the root logger handlers of their own.

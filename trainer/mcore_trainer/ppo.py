@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .algorithms.advantages import at_last_token, gae, grpo, sample_sums
+from .algorithms.advantages import at_last_token, gae, gae_of_kept, grpo, sample_sums
+from .algorithms.correction import correct
 from .algorithms.kl import kl_estimate, next_kl_coefficient
 from .algorithms.losses import token_weights
 from .batch import Batch, Fields
 from .config.schema import Config, Update
 from .data import Prompt
+from .errors import InputError
+from .generations import Generation, describe
 from .metrics import Metrics, batch_metrics, means, timed, update_metrics, validation_metrics
-from .rewards import Rewards
+from .rewards.overlong import with_reward
+from .rewards.pool import Rewards
+from .rewards.process import Result
 from .rollout.interface import Completion, Sampling
 
 if TYPE_CHECKING:
@@ -45,12 +51,27 @@ class PPO:
             stop_tokens=frozenset() if rollout.ignore_eos else stop_tokens,
         )
         self._kl_coefficient = config.algorithm.kl_ctrl.kl_coef
-        self._shuffler = torch.Generator().manual_seed(config.actor.megatron.seed)
+        self._generations: dict[str, list[Generation]] = {}
+
+    def state(self) -> dict[str, Any]:
+        """All that one step leaves for the next, apart from the workers, in JSON's types."""
+        return {"kl_coefficient": self._kl_coefficient}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """A fixed KL coefficient is a setting, so the config's value wins."""
+        if self._config.algorithm.kl_ctrl.type == "adaptive":
+            self._kl_coefficient = state["kl_coefficient"]
+
+    def take_generations(self) -> dict[str, list[Generation]]:
+        """The latest `rollout` and `validation` samples, once, if the config has a use for them."""
+        taken, self._generations = self._generations, {}
+        return taken
 
     def step(self, number: int, prompts: Sequence[Prompt]) -> Metrics:
         """Steps are numbered from 1."""
         config, workers, n = self._config, self._workers, self._config.rollout.n
         metrics: Metrics = {}
+        correction = config.algorithm.rollout_correction
         updates_actor = number >= config.trainer.critic_warmup
         with timed(metrics, "gen"):
             completions = workers.generate([x.tokens for x in prompts], n, self._sampling)
@@ -58,9 +79,12 @@ class PPO:
             batch = Batch.of([x.tokens for x in samples], completions)
         fields = batch.fields
         with timed(metrics, "reward"):
-            scores = torch.tensor([x["score"] for x in self._score(samples, completions)])
+            results = self._score(samples, completions, "rollout")
+            scores = torch.tensor([x["reward"] for x in results])
             fields["scores"] = fields["rewards"] = at_last_token(scores, batch.response_lengths)
-        if not (updates_actor and self._update_gives_old_log_probs):
+        if correction.bypass_mode:
+            fields["old_log_probs"] = fields["rollout_log_probs"]
+        elif not (updates_actor and self._update_gives_old_log_probs):
             with timed(metrics, "old_log_prob"):
                 fields |= _as_old(workers.score(batch, "actor"))
         if config.has_reference:
@@ -72,13 +96,16 @@ class PPO:
         with timed(metrics, "adv"):
             if config.algorithm.use_kl_in_reward:
                 metrics |= self._penalise_kl(batch)
+            if correction.compares:
+                gap = fields["old_log_probs"] - fields["rollout_log_probs"]
+                fields |= correct(gap, batch.response_lengths, correction)
             fields["advantages"], fields["returns"] = self._advantages(batch)
         if config.has_critic:
             with timed(metrics, "update_critic"):
-                metrics |= self._update(batch, "critic", config.critic)
+                metrics |= self._update(batch, "critic", config.critic, number)
         if updates_actor:
             with timed(metrics, "update_actor"):
-                metrics |= self._update(batch, "actor", config.actor)
+                metrics |= self._update(batch, "actor", config.actor, number)
         return metrics | batch_metrics(batch, config.data)
 
     def validate(self, prompts: Sequence[Prompt]) -> Metrics:
@@ -86,18 +113,34 @@ class PPO:
         sampling = replace(self._sampling, **options.model_dump(exclude={"n"}))
         completions = self._workers.generate([x.tokens for x in prompts], options.n, sampling)
         samples = [prompt for prompt in prompts for _ in range(options.n)]
-        return validation_metrics(samples, self._score(samples, completions), options.n)
+        results = self._score(samples, completions, "validation")
+        return validation_metrics(samples, results, options.n)
 
     @property
     def _update_gives_old_log_probs(self) -> bool:
         """With a single optimizer step, its own forward pass is the scoring pass."""
         config, actor = self._config, self._config.actor
         once = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == config.data.train_batch_size
-        return once and not actor.shuffle and not config.algorithm.use_kl_in_reward
+        needed_first = (
+            config.algorithm.use_kl_in_reward or config.algorithm.rollout_correction.compares
+        )
+        return once and not actor.shuffle and not needed_first
 
-    def _score(self, samples: list[Prompt], completions: list[Completion]) -> list[Metrics]:
+    def _score(
+        self, samples: list[Prompt], completions: list[Completion], kind: str
+    ) -> list[Result]:
+        config, trainer = self._config, self._config.trainer
         texts = [self._tokenizer.decode(x.tokens, skip_special_tokens=True) for x in completions]
-        return self._rewards.score(samples, texts)
+        scored = zip(self._rewards.score(samples, texts), completions, strict=True)
+        results = [with_reward(result, len(x.tokens), config.reward) for result, x in scored]
+        wanted = {
+            "rollout": trainer.rollout_data_dir,
+            "validation": trainer.validation_data_dir or trainer.log_val_generations,
+        }
+        if wanted[kind]:
+            rows = zip(samples, texts, results, strict=True)
+            self._generations[kind] = [describe(*row, self._tokenizer) for row in rows]
+        return results
 
     def _penalise_kl(self, batch: Batch) -> Metrics:
         algorithm, fields, lengths = self._config.algorithm, batch.fields, batch.response_lengths
@@ -110,21 +153,35 @@ class PPO:
     def _advantages(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         algorithm, fields, lengths = self._config.algorithm, batch.fields, batch.response_lengths
         if algorithm.adv_estimator == "gae":
-            return gae(fields["rewards"], fields["values"], lengths, algorithm.gamma, algorithm.lam)
+            inputs = fields["rewards"], fields["values"], lengths, algorithm.gamma, algorithm.lam
+            if "kept" not in fields:
+                return gae(*inputs)
+            if fields["kept"].sum() < 2:
+                raise InputError(
+                    "Rejection left fewer than two tokens of the batch. Widen "
+                    "algorithm.rollout_correction.rollout_rs_threshold."
+                )
+            return gae_of_kept(*inputs, fields["kept"])
         n, divide = self._config.rollout.n, algorithm.norm_adv_by_std_in_grpo
         advantages = grpo(fields["rewards"], lengths, n, divide)
         return advantages, advantages
 
-    def _update(self, batch: Batch, role: str, update: Update) -> Metrics:
+    def _update(self, batch: Batch, role: str, update: Update, number: int) -> Metrics:
         scale_factor = update.loss_scale_factor or self._config.data.max_response_length
+        shuffler = random.Random(f"{update.data_loader_seed}/{number}")
         rows = []
         for _ in range(update.ppo_epochs):
             order = torch.arange(len(batch))
             if update.shuffle:
-                order = torch.randperm(len(batch), generator=self._shuffler)
+                order = torch.tensor(shuffler.sample(range(len(batch)), len(batch)))
             for chosen in order.split(update.ppo_mini_batch_size * self._config.rollout.n):
                 mini = batch.select(chosen)
-                weights = token_weights(mini.response_lengths, update.loss_agg_mode, scale_factor)
+                weights = token_weights(
+                    mini.response_lengths,
+                    update.loss_agg_mode,
+                    scale_factor,
+                    mini.fields.get("kept"),
+                )
                 mini.fields["weights"] = weights
                 terms, scalars = self._workers.update(mini, role)
                 rows.append(update_metrics(terms, weights) | scalars)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .config import Config
-from .data import Prompt, batches, read_prompts
+from .data import Prompt, at_most, batches, read_prompts
 from .errors import InputError, reading
-from .loggers import open_loggers
+from .loggers import check_loggers, open_loggers
 from .metrics import Metrics, timed
 from .models.source import Source
 from .ppo import PPO
-from .rewards import Rewards
+from .rewards.pool import Rewards, check_sources
 from .run_folder import RunFolder
 from .workers.cluster import may_import_ray, ray_cluster
 
@@ -33,16 +33,26 @@ class Job:
         for model in (config.actor_rollout_ref.model, config.critic.model):
             if model.path and (local := Path(model.path).expanduser()).is_dir():
                 model.path = str(local.absolute())  # Workers may have another working folder.
+        check_loggers(config)
         source = Source.find(config.actor_rollout_ref.model.path, weights=False)
         self.tokenizer = _tokenizer(source)
+        self.sources = {"actor": source}
+        if config.has_critic:
+            self.sources["critic"] = _critic_source(config, source, self.tokenizer)
         stop_tokens = source.stop_tokens() | {self.tokenizer.eos_token_id}
         self.stop_tokens = frozenset(token for token in stop_tokens if token is not None)
         data = config.data
-        self.prompts = read_prompts(data.train_files, self.tokenizer, data)
-        self.held_out = read_prompts(data.val_files or [], self.tokenizer, data)
+        self.prompts = self._read(data.train_files, data.train_max_samples)
+        self.held_out = self._read(data.val_files or [], data.val_max_samples)
         self.steps = _count_steps(config, self.prompts)
         with may_import_ray():
-            self.rewards = Rewards(config.reward.custom_reward_function)
+            self.rewards = Rewards(config.reward)
+
+    def _read(self, files: list[str], limit: int) -> list[Prompt]:
+        config = self.config
+        prompts = read_prompts(files, self.tokenizer, config.data)
+        check_sources(config.reward, prompts)
+        return at_most(limit, prompts, config.data, config.data_seed)
 
     def run(self) -> None:
         with closing(self.rewards), self.folder.claim(self.config), ray_cluster() as cluster:
@@ -56,11 +66,10 @@ class Job:
     def _loop(self, workers: WorkerGroup) -> None:
         config, trainer = self.config, self.config.trainer
         ppo = PPO(config, workers, self.rewards, self.tokenizer, self.stop_tokens)
-        seed = config.actor.megatron.seed if config.data.seed is None else config.data.seed
-        stream = batches(self.prompts, config.data, seed)
-        with open_loggers(self.folder.path, trainer.logger, self.steps) as log:
+        stream = batches(self.prompts, config.data, config.data_seed)
+        with open_loggers(self.folder.path, config, self.steps) as log:
             if self.held_out and trainer.val_before_train:
-                log(0, ppo.validate(self.held_out))
+                log(0, ppo.validate(self.held_out), ppo.take_generations())
             for step in range(1, self.steps + 1):
                 epoch, prompts = next(stream)
                 metrics: Metrics = {"training/epoch": epoch}
@@ -76,7 +85,7 @@ class Job:
                 if self.held_out and self._is_due(step, trainer.test_freq):
                     with timed(metrics, "testing"):
                         metrics |= ppo.validate(self.held_out)
-                log(step, metrics)
+                log(step, metrics, ppo.take_generations())
 
     def _is_due(self, step: int, frequency: int) -> bool:
         return step == self.steps or (frequency > 0 and step % frequency == 0)
@@ -90,6 +99,22 @@ def _tokenizer(source: Source) -> Any:
         raise InputError(f"{source.folder} has no tokenizer files.")
     with reading(f"the tokenizer in {source.folder}"):
         return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+
+
+def _critic_source(config: Config, actor: Source, tokenizer: Any) -> Source:
+    if config.critic.model.path in (None, config.actor_rollout_ref.model.path):
+        return actor
+    critic = Source.find(str(config.critic.model.path), weights=False)
+    # Models of one family may each add special tokens of their own, so only clashes count.
+    theirs = _tokenizer(critic).get_vocab() if critic.has_tokenizer else {}
+    ours = tokenizer.get_vocab()
+    clash = any(theirs.get(token, id_) != id_ for token, id_ in ours.items())
+    if clash or critic.text.vocab_size <= max(ours.values()):
+        raise InputError(
+            f"critic.model.path: {critic.name} has another vocabulary than the actor, whose "
+            "tokens it has to read."
+        )
+    return critic
 
 
 def _count_steps(config: Config, prompts: list[Prompt]) -> int:

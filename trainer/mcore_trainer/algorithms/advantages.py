@@ -39,6 +39,23 @@ def gae(
     return whiten(advantages), advantages + values
 
 
+def gae_of_kept(
+    rewards: torch.Tensor,
+    values: torch.Tensor,
+    lengths: torch.Tensor,
+    gamma: float,
+    lam: float,
+    kept: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`gae` as if the other tokens were not there. As in verl, their rewards are lost."""
+    counts = sample_sums(kept.float(), lengths).long()
+    advantages, returns = torch.zeros_like(values), values.clone()
+    advantages[kept], returns[kept] = gae(
+        rewards[kept], values[kept], counts[counts > 0], gamma, lam
+    )
+    return advantages, returns
+
+
 def grpo(
     rewards: torch.Tensor, lengths: torch.Tensor, group_size: int, divide_by_std: bool
 ) -> torch.Tensor:

@@ -10,19 +10,27 @@ import torch
 
 from ..batch import Fields
 from ..config.schema import Actor, Aggregation
+from .advantages import sample_sums
 from .kl import kl_estimate
 
 
-def token_weights(lengths: torch.Tensor, mode: Aggregation, scale_factor: float) -> torch.Tensor:
-    """The weight of each response token of a mini-batch, under one of verl's aggregation modes."""
+def token_weights(
+    lengths: torch.Tensor, mode: Aggregation, scale_factor: float, kept: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The weight of each response token of a mini-batch, under one of verl's aggregation modes.
+
+    A token that is not `kept` gets none. As in verl, only a sequence's own mean stops counting it.
+    """
+    counts = lengths if kept is None else sample_sums(kept.float(), lengths).clamp(min=1)
     divisors: dict[str, torch.Tensor | float] = {
         "token-mean": lengths.sum(),
         "token-sum": 1,
         "seq-mean-token-sum": len(lengths),
-        "seq-mean-token-mean": len(lengths) * lengths,
+        "seq-mean-token-mean": len(lengths) * counts,
         "seq-mean-token-sum-norm": len(lengths) * scale_factor,
     }
-    return (torch.ones(len(lengths)) / divisors[mode]).repeat_interleave(lengths)
+    weights = (torch.ones(len(lengths)) / divisors[mode]).repeat_interleave(lengths)
+    return weights if kept is None else weights * kept
 
 
 def policy_terms(
@@ -42,6 +50,8 @@ def policy_terms(
     ceiling = -advantages * config.clip_ratio_c
     capped = (advantages < 0) & (clipped > ceiling)
     loss = torch.where(capped, ceiling, clipped)
+    if "rollout_is_weights" in fields:
+        loss = loss * fields["rollout_is_weights"]
     terms = {
         "pg_loss": loss,
         "pg_clipfrac": clipped > plain,

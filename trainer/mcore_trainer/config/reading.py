@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import reprlib
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,12 +14,14 @@ import yaml
 from pydantic import ValidationError
 
 from ..errors import InputError
-from .no_effect import has_no_effect
+from .foreign import current_name, has_no_effect, missing_feature
 from .schema import Config, Section
 
 logger = logging.getLogger(__name__)
 
 _MAX_DEPTH = 16
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 200
 _BOOL_OR_NUMBER = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -58,50 +61,68 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {error}") from error
 
 
-def _current_name(key: str) -> str:
-    """verl still reads the reward function from its older place."""
-    return f"reward.{key}" if key.partition(".")[0] == "custom_reward_function" else key
+def _inside(key: str, name: Any) -> str:
+    return current_name(f"{key}.{name}".lstrip("."))
+
+
+def _check_depth(key: str, value: Any, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise InputError(f"{key} is nested more than {_MAX_DEPTH} deep.")
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            _check_depth(_inside(key, name), inner, depth + 1)
+    elif isinstance(value, list):
+        for inner in value:
+            _check_depth(key, inner, depth + 1)
 
 
 def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if key.count(".") > _MAX_DEPTH:
-        raise InputError(f"{key} is nested more than {_MAX_DEPTH} deep.")
     if isinstance(value, dict) and not key.startswith(_FREE_FORM):
         for name, inner in value.items():
-            yield from _flatten(_current_name(f"{key}.{name}".lstrip(".")), inner)
+            yield from _flatten(_inside(key, name), inner)
     else:
         yield key, value
 
 
-def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
+def _lines(key: str, node: yaml.Node | None) -> Iterator[tuple[str, int]]:
+    if isinstance(node, yaml.MappingNode):
+        for name, inner in node.value:
+            yield _inside(key, name.value), name.start_mark.line + 1
+            yield from _lines(_inside(key, name.value), inner)
+
+
+def _from_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings, and for each key the place that a message about it starts with."""
     try:
-        tree = _parse(path.read_bytes(), str(path)) or {}
+        tree = _parse(text := path.read_bytes(), str(path)) or {}
     except OSError as error:
         raise InputError(f"Cannot read the config file: {error}") from error
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold a mapping of config keys.")
-    return _flatten("", tree)
+    try:
+        _check_depth("", tree, 0)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    lines = _lines("", yaml.compose(text, _Loader))
+    return dict(_flatten("", tree)), {key: f"{path}, line {line}: " for key, line in lines}
 
 
 def _from_override(override: str) -> Iterator[tuple[str, Any]]:
     key, equals, text = override.partition("=")
-    key = _current_name(key.lstrip("+"))
+    key = current_name(key.lstrip("+"))
     if not equals or not key:
         raise InputError(f"Expected key=value, not {override!r}.")
     # The schema converts plain text itself, so a name such as 007 or a path with # stays as typed.
     structured = text == "null" or text.startswith(("[", "{", "'", '"'))
-    if structured or (key.startswith(_FREE_FORM) and _BOOL_OR_NUMBER.fullmatch(text)):
-        return _flatten(key, _parse(text, f"The value of {key}"))
-    return _flatten(key, text)
+    parsed = structured or (key.startswith(_FREE_FORM) and _BOOL_OR_NUMBER.fullmatch(text))
+    value = _parse(text, f"The value of {key}") if parsed else text
+    _check_depth(key, value, key.count(".") + 1)
+    return _flatten(key, value)
 
 
 def _nest(flat: dict[str, Any]) -> dict[str, Any]:
     # Required sections start empty, so that an error names the missing key itself.
-    tree: dict[str, Any] = {
-        "data": {},
-        "actor_rollout_ref": {"model": {}},
-        "reward": {"custom_reward_function": {}},
-    }
+    tree: dict[str, Any] = {"data": {}, "actor_rollout_ref": {"model": {}}}
     for key, value in flat.items():
         *sections, name = key.split(".")
         branch = tree
@@ -112,18 +133,21 @@ def _nest(flat: dict[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def _known_only(flat: dict[str, Any]) -> dict[str, Any]:
+def _known_only(flat: dict[str, Any], places: dict[str, str]) -> dict[str, Any]:
     known, idle = {}, []
     for key, value in flat.items():
-        if isinstance(value, str) and "${" in value and key in _TYPES:
-            raise InputError(f"{key}: interpolation is not supported; write out {value!r}.")
+        place = places.get(key, "")
+        if key in _TYPES and "${" in str(value):
+            raise InputError(f"{place}{key}: interpolation is not supported; write out {value!r}.")
         if key in _TYPES or key.startswith(_FREE_FORM):
             known[key] = value
+        elif feature := missing_feature(key, value):
+            raise InputError(f"{place}{key}={value}: {feature} are not supported.")
         elif has_no_effect(key):
             idle.append(key)
         elif value is not None or not any(other.startswith(f"{key}.") for other in _TYPES):
             hint = "".join(f" The nearest is {x}." for x in get_close_matches(key, _TYPES, n=1))
-            raise InputError(f"The config key {key} is unknown or not supported.{hint}")
+            raise InputError(f"{place}The config key {key} is unknown or not supported.{hint}")
     if idle:
         logger.warning("These keys have no effect here: %s", ", ".join(idle))
     return known
@@ -131,17 +155,21 @@ def _known_only(flat: dict[str, Any]) -> dict[str, Any]:
 
 def read_config(path: str | Path | None, overrides: Sequence[str] = ()) -> Config:
     """Later settings win. Raises `InputError` that names each bad key."""
-    flat = dict(_from_file(Path(path))) if path else {}
+    flat, places = _from_file(Path(path)) if path else ({}, {})
     for override in overrides:
-        flat.update(_from_override(override))
+        for key, value in _from_override(override):
+            flat[key], places[key] = value, ""
     try:
-        return Config.model_validate(_nest(_known_only(flat)))
+        return Config.model_validate(_nest(_known_only(flat, places)))
     except ValidationError as error:
-        raise InputError("\n".join(map(_describe, error.errors()))) from error
+        raise InputError("\n".join(_describe(x, places) for x in error.errors())) from error
 
 
-def _describe(problem: Any) -> str:
+def _describe(problem: Any, places: dict[str, str]) -> str:
     key = ".".join(map(str, problem["loc"]))
     message = problem["msg"].removeprefix("Value error, ")
-    given = "" if isinstance(problem["input"], dict) else f" (given: {problem['input']!r})"
-    return f"{key}: {message}{given}" if key else message
+    given = (
+        "" if isinstance(problem["input"], dict) else f" (given: {_SHORT.repr(problem['input'])})"
+    )
+    place = places.get(re.sub(r"\.\d+$", "", key), "")  # An item has the place of its list.
+    return f"{place}{key}: {message}{given}" if key else message

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
+
+from .correction import Criterion, bounds, criteria
+
+logger = logging.getLogger(__name__)
 
 
 def _listed(value: Any) -> Any:
@@ -19,6 +24,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Place = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Place], BeforeValidator(_listed)]
 KLKind = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
+Backend = Literal["console", "tensorboard", "wandb", "file"]
 Aggregation = Literal[
     "token-mean",
     "token-sum",
@@ -37,6 +43,8 @@ class Data(Section):
     val_files: Names | None = None
     prompt_key: str = "prompt"
     reward_fn_key: str = "data_source"
+    train_max_samples: int = -1
+    val_max_samples: int = -1
     train_batch_size: Count = 1024
     max_prompt_length: Count = 512
     max_response_length: Count = 512
@@ -54,6 +62,31 @@ class KLControl(Section):
     horizon: Count = 10000
 
 
+class Correction(Section):
+    rollout_is: Literal["token", "sequence"] | None = None
+    rollout_is_threshold: str = "2.0"
+    rollout_is_batch_normalize: bool = False
+    rollout_rs: str | None = None
+    rollout_rs_threshold: str | None = None
+    bypass_mode: bool = False
+
+    @property
+    def criteria(self) -> list[Criterion]:
+        return criteria(self.rollout_rs, self.rollout_rs_threshold) if self.rollout_rs else []
+
+    @property
+    def compares(self) -> bool:
+        """Whether it needs the learner's log-probs before the update."""
+        return not self.bypass_mode and bool(self.rollout_is or self.rollout_rs)
+
+    @model_validator(mode="after")
+    def _readable(self) -> Correction:
+        bounds(self.rollout_is_threshold)
+        if self.criteria and self.bypass_mode:
+            raise ValueError("rollout_rs is not supported together with bypass_mode")
+        return self
+
+
 class Algorithm(Section):
     adv_estimator: Literal["gae", "grpo"] = "gae"
     gamma: Fraction = 1.0
@@ -62,6 +95,7 @@ class Algorithm(Section):
     use_kl_in_reward: bool = False
     kl_penalty: KLKind = "kl"
     kl_ctrl: KLControl = KLControl()
+    rollout_correction: Correction = Correction()
 
 
 class Optim(Section):
@@ -135,6 +169,7 @@ class Update(Section):
     ppo_mini_batch_size: Count = 256
     ppo_epochs: Count = 1
     shuffle: bool = False
+    data_loader_seed: int = 42
     use_dynamic_bsz: bool = False
     ppo_micro_batch_size_per_gpu: Count | None = None
     ppo_max_token_len_per_gpu: Count = 16384
@@ -166,6 +201,7 @@ class CriticModel(Adapted):
 
 
 class Critic(Update):
+    enable: bool | None = None
     optim: CriticOptim = CriticOptim()
     ppo_max_token_len_per_gpu: Count = 32768
     cliprange_value: NonNegative = 0.5
@@ -200,6 +236,9 @@ class Rollout(Section):
     gpu_memory_utilization: Annotated[float, Field(gt=0, lt=1)] = 0.5
     max_num_seqs: Count = 256
     max_num_batched_tokens: Count = 8192
+    prompt_length: Count | None = None
+    response_length: Count | None = None
+    max_model_len: Count | None = None
     val_kwargs: Validation = Validation()
 
 
@@ -215,13 +254,45 @@ class ActorRolloutRef(Section):
 
 
 class RewardFunction(Section):
-    path: Place
+    path: Place | None = None
     name: str = "compute_score"
     reward_kwargs: dict[str, Any] = {}
 
 
+class RewardManager(Section):
+    name: Literal["naive", "dapo"] = "naive"
+
+
+class OverlongBuffer(Section):
+    enable: bool = False
+    len: Annotated[int, Field(ge=0)] | None = None
+    penalty_factor: NonNegative = 1.0
+    log: bool = False
+
+
+class ManagerOptions(Section):
+    overlong_buffer_cfg: OverlongBuffer = OverlongBuffer()
+    max_resp_len: Count | None = None
+
+
 class Reward(Section):
-    custom_reward_function: RewardFunction
+    custom_reward_function: RewardFunction = RewardFunction()
+    num_workers: Count | None = None
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 300
+    reward_manager: RewardManager = RewardManager()
+    reward_kwargs: ManagerOptions = ManagerOptions()
+
+    @model_validator(mode="after")
+    def _buffer_fits(self) -> Reward:
+        buffer, limit = self.reward_kwargs.overlong_buffer_cfg, self.reward_kwargs.max_resp_len
+        if buffer.enable and self.reward_manager.name != "dapo":
+            logger.warning("overlong_buffer_cfg has no effect unless the reward manager is dapo.")
+            buffer.enable = False
+        if buffer.enable and not 0 < (buffer.len or 0) <= (limit or 0):
+            raise ValueError(
+                "reward_kwargs needs max_resp_len, and overlong_buffer_cfg.len from 1 to that"
+            )
+        return self
 
 
 class Trainer(Section):
@@ -234,10 +305,10 @@ class Trainer(Section):
     save_freq: int = -1
     test_freq: int = -1
     val_before_train: bool = True
-    logger: Annotated[list[Literal["console", "tensorboard"]], BeforeValidator(_listed)] = [
-        "console",
-        "tensorboard",
-    ]
+    logger: Annotated[list[Backend], BeforeValidator(_listed)] = ["console", "tensorboard"]
+    log_val_generations: Annotated[int, Field(ge=0)] = 0
+    rollout_data_dir: Place | None = None
+    validation_data_dir: Place | None = None
     project_name: str = "verl_examples"
     experiment_name: str = "gsm8k"
     default_local_dir: Place | None = None
@@ -259,6 +330,7 @@ _CRITIC_FOLLOWS_ACTOR = (
     "ppo_mini_batch_size",
     "ppo_epochs",
     "shuffle",
+    "data_loader_seed",
     "use_dynamic_bsz",
     "loss_agg_mode",
     "loss_scale_factor",
@@ -268,7 +340,7 @@ _CRITIC_FOLLOWS_ACTOR = (
 class Config(Section):
     data: Data
     actor_rollout_ref: ActorRolloutRef
-    reward: Reward
+    reward: Reward = Reward()
     algorithm: Algorithm = Algorithm()
     critic: Critic = Critic()
     trainer: Trainer = Trainer()
@@ -280,6 +352,10 @@ class Config(Section):
     @property
     def rollout(self) -> Rollout:
         return self.actor_rollout_ref.rollout
+
+    @property
+    def data_seed(self) -> int:
+        return self.actor.megatron.seed if self.data.seed is None else self.data.seed
 
     @property
     def has_critic(self) -> bool:
@@ -294,6 +370,26 @@ class Config(Section):
         """The sections of the models that are trained, by their keys."""
         critic: dict[str, Update] = {"critic": self.critic} if self.has_critic else {}
         return {"actor_rollout_ref.actor": self.actor, **critic}
+
+    @model_validator(mode="after")
+    def _restated_settings_agree(self) -> Config:
+        """verl lets these keys depart from the ones that they follow, which changes the result."""
+        data, rollout = self.data, self.rollout
+        lengths = {"prompt": data.max_prompt_length, "response": data.max_response_length}
+        for part, length in lengths.items():
+            if getattr(rollout, f"{part}_length") not in (None, length):
+                raise ValueError(
+                    f"actor_rollout_ref.rollout.{part}_length must equal data.max_{part}_length "
+                    f"({length})"
+                )
+        if rollout.max_model_len and rollout.max_model_len < sum(lengths.values()):
+            raise ValueError(
+                "actor_rollout_ref.rollout.max_model_len must hold data.max_prompt_length and "
+                f"data.max_response_length ({sum(lengths.values())} tokens)"
+            )
+        if self.critic.enable not in (None, self.has_critic):
+            raise ValueError("critic.enable: there is a critic just when adv_estimator is gae")
+        return self
 
     @model_validator(mode="after")
     def _resolve(self) -> Config:

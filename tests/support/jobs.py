@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,3 +69,15 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def offline_wandb(folder):
+    """An environment in which W&B sends nothing, and writes only into this folder."""
+    places = {f"WANDB_{x}_DIR": str(folder / x.lower()) for x in ("CACHE", "CONFIG", "DATA")}
+    return places | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+def with_demo_tokenizer(model, demo, folder):
+    """A copy of a tiny model that a job can use."""
+    shutil.copytree(read_config(None, demo).actor_rollout_ref.model.path, folder)
+    return shutil.copytree(model, folder, dirs_exist_ok=True)

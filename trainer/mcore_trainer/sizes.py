@@ -35,18 +35,21 @@ def _grouped_query(x: Any, tp: int) -> Size:
 
 
 def _latent(x: Any, tp: int) -> Size:
-    """Every rank holds the down projections, the indexer and the cache in full."""
+    """Every rank holds the down projections and the cache in full."""
     heads, latent = x.num_attention_heads, x.kv_lora_rank + x.qk_pos_emb_head_dim
     queries = heads * (x.qk_head_dim + x.qk_pos_emb_head_dim)
     kv, outputs = heads * (x.qk_head_dim + x.v_head_dim), heads * x.v_head_dim
     whole = x.hidden_size * (latent + (x.q_lora_rank or 0))
     split = (x.q_lora_rank or x.hidden_size) * queries + x.kv_lora_rank * kv
     split += outputs * x.hidden_size
-    if width := getattr(x, "dsa_indexer_head_dim", 0):
-        whole += (x.q_lora_rank * width + x.hidden_size) * x.dsa_indexer_n_heads
-        whole += x.hidden_size * width
     activations = (2 * queries + kv + outputs) / tp
-    return Size(whole + split / tp, activations=activations, cache=latent + width)
+    return Size(whole + split / tp, activations=activations, cache=latent)
+
+
+def _indexer(x: Any) -> Size:
+    width = x.dsa_indexer_head_dim
+    per_head = x.q_lora_rank * width + x.hidden_size
+    return Size(x.dsa_indexer_n_heads * per_head + x.hidden_size * width, cache=width)
 
 
 def _delta_net(x: Any, tp: int) -> Size:
@@ -78,9 +81,12 @@ def layer_sizes(hf: Any, tp: int) -> list[Size]:
     x = SimpleNamespace(**config_fields(hf))
     attention = _latent if hasattr(x, "kv_lora_rank") else _grouped_query
     kinds = (getattr(x, f"{k}_freq", [0] * x.num_layers) for k in ("linear_attention", "moe_layer"))
+    indexers = getattr(hf, "indexer_types", None) or ["full"] * x.num_layers
+    is_sparse = hasattr(x, "dsa_indexer_topk")
     return [
         (_delta_net if is_linear else attention)(x, tp)
         + (_mixture(x, tp) if is_moe else _mlp(x, x.ffn_hidden_size, tp))
+        + (_indexer(x) if is_sparse and indexer == "full" else Size())
         + Size(activations=4 * x.hidden_size / tp)
-        for is_linear, is_moe in zip(*kinds, strict=True)
+        for is_linear, is_moe, indexer in zip(*kinds, indexers, strict=True)
     ]

@@ -1,0 +1,108 @@
+"""The driver's part of a step, with a worker in this process."""
+
+import json
+
+import pytest
+import torch
+
+from mcore_trainer.errors import InputError
+from mcore_trainer.loggers import open_loggers
+from mcore_trainer.ppo import PPO
+from support.jobs import local_job, read_metrics
+
+ACTOR, CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
+
+
+@pytest.fixture
+def job_with(demo):
+    small = ["data.train_batch_size=8", f"{ACTOR}.ppo_mini_batch_size=8", "reward.num_workers=1"]
+    return lambda *settings: local_job(
+        [*demo, *small, f"{ACTOR}.megatron.dtype=float32", *settings]
+    )
+
+
+def results(metrics):
+    return {name: value for name, value in metrics.items() if not name.startswith("timing_s")}
+
+
+def test_a_restored_driver_takes_the_unbroken_ones_next_step(job_with):
+    adaptive = "algorithm={use_kl_in_reward: true, kl_ctrl: {type: adaptive, horizon: 100}}"
+    settings = [adaptive, f"{ACTOR}.shuffle=true", f"{ACTOR}.ppo_mini_batch_size=2"]
+
+    def second_step(restore):
+        job, worker, ppo = job_with(*settings)
+        ppo.step(1, job.prompts[:8])
+        if restore:
+            state = json.loads(json.dumps(ppo.state()))
+            ppo = PPO(job.config, worker, job.rewards, job.tokenizer, job.stop_tokens)
+            ppo.restore(state)
+        return results(ppo.step(2, job.prompts[8:16]))
+
+    unbroken = second_step(restore=False)
+    assert unbroken["actor/reward_kl_penalty_coeff"] < 0.001
+    assert second_step(restore=True) == pytest.approx(unbroken, rel=1e-4, abs=1e-6)
+
+
+def test_a_bad_reward_stops_the_step_before_any_update(job_with, tmp_path):
+    (tmp_path / "r.py").write_text("def compute_score(**_): return float('nan')")
+    job, worker, ppo = job_with(f"custom_reward_function.path={tmp_path}/r.py")
+    weights = [x for learner in worker.learners.values() for x in learner.model.parameters()]
+    before = [x.detach().clone() for x in weights]
+    with pytest.raises(InputError, match=r"train\.parquet, row 4 .* gave nan"):
+        ppo.step(1, job.prompts[3:11])
+    assert all(map(torch.equal, weights, before))
+
+
+def test_rollout_correction_reaches_the_update(job_with):
+    def step(*settings):
+        """The sampler claims twice the probability that each token has."""
+        job, worker, ppo = job_with(f"{ACTOR}.entropy_coeff=0", *settings)
+        generate = worker.generate
+
+        def overconfident(*args):
+            completions = generate(*args)
+            for x in completions:
+                x.log_probs = [value + torch.tensor(2).log().item() for value in x.log_probs]
+            return completions
+
+        worker.generate = overconfident
+        return ppo.step(1, job.prompts[:8])
+
+    plain, weighted = step(), step(f"{CORRECTION}.rollout_is=token")
+    assert weighted["rollout_corr/rollout_is_mean"] == pytest.approx(0.5, rel=1e-4)
+    assert weighted["actor/grad_norm"] == pytest.approx(plain["actor/grad_norm"] / 2, rel=1e-4)
+    bypassed = step(f"{CORRECTION}.bypass_mode=true")
+    assert bypassed["actor/ppo_kl"] == pytest.approx(0.6931, abs=1e-3)
+    assert "timing_s/old_log_prob" not in bypassed
+    long_only = step(f"{CORRECTION}={{rollout_rs: seq_sum_k1, rollout_rs_threshold: '5_9'}}")
+    assert 0 < long_only["rollout_corr/rollout_rs_masked_fraction"] < 1
+    assert long_only["critic/advantages/mean"] == pytest.approx(0, abs=1e-6)
+    assert 0 < long_only["actor/grad_norm"] != plain["actor/grad_norm"]
+    nothing = f"{CORRECTION}={{rollout_rs: token_k1, rollout_rs_threshold: 1.5}}"
+    assert step(nothing, "algorithm.adv_estimator=grpo")["actor/grad_norm"] == 0
+    with pytest.raises(InputError, match=r"Widen .*rollout_rs_threshold"):
+        step(nothing)
+
+
+def test_generations_are_written_out_with_the_reward_that_was_trained_on(job_with, tmp_path):
+    job, _, ppo = job_with(
+        *(f"trainer.{x}_data_dir={tmp_path}/{x}" for x in ("rollout", "validation")),
+        "actor_rollout_ref.rollout.ignore_eos=true",
+        "reward_model.reward_manager=dapo",
+        "reward_model.reward_kwargs={max_resp_len: 4, overlong_buffer_cfg: {enable: true, len: 2}}",
+    )
+    with open_loggers(tmp_path, job.config, 2) as log:
+        log(0, ppo.validate(job.held_out[:5]), ppo.take_generations())
+        log(1, ppo.step(1, job.prompts[:8]), ppo.take_generations())
+    written = {
+        str(path.relative_to(tmp_path)): [json.loads(x) for x in path.read_text().splitlines()]
+        for path in tmp_path.glob("*/*.jsonl")
+    }
+    assert {x: len(written[x]) for x in written} == {"validation/0.jsonl": 5, "rollout/1.jsonl": 32}
+    rows = written["rollout/1.jsonl"]
+    for row in rows:
+        assert (row["input"], row["step"]) == (row["gts"][::-1] + "=", 1)
+        right = sum(a == b for a, b in zip(row["output"], row["gts"], strict=False))
+        assert row["score"] == pytest.approx(right / 3 - 0.5)
+    mean = sum(row["score"] for row in rows) / 32
+    assert read_metrics(tmp_path)[1]["critic/score/mean"] == pytest.approx(mean)

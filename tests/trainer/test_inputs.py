@@ -17,7 +17,7 @@ from mcore_trainer.errors import InputError
 from support.jobs import DEMO
 
 CONFIG = DEMO / "config.yaml"
-FORMATS = ["a.parquet", "a.jsonl", "list.json", "lines.json"]
+FORMATS = ["a.parquet", "a.jsonl", "list.json", "lines.json", "list.jsonl"]
 CORRECTION = "algorithm.rollout_correction"
 OVERRIDE = "+actor_rollout_ref.actor.megatron.override_transformer_config"
 ROW = {"data_source": "d", "prompt": "123456", "reward_model": {"ground_truth": "é\u2028"}}
@@ -169,6 +169,13 @@ def test_truncation(side, tokens, read):
     assert read(ROW, max_prompt_length=3, truncation=side)[0].tokens == tokens
 
 
+def test_a_message_that_the_template_would_drop_is_refused(read, tokenizer):
+    tokenizer.chat_template = "{% for x in messages if x.role is lower %}{{x.content}}{% endfor %}="
+    assert read(ROW | {"prompt": [{"role": "judge", "content": "4"}]})[0].tokens == [4, 10]
+    with pytest.raises(InputError, match="line 1: prompt: the chat template drops the role 'User'"):
+        read(ROW | {"prompt": [{"role": "User", "content": "4"}]})
+
+
 def test_filtering(read):
     kept = read(ROW, ROW | {"prompt": "1"}, max_prompt_length=3, filter_overlong_prompts=True)
     assert [prompt.tokens for prompt in kept] == [[1]]
@@ -186,6 +193,7 @@ def test_filtering(read):
         (ROW | {"extra_info": {"need_tools_kwargs": True}}, "extra_info.need_tools_kwargs: "),
         (ROW | {"extra_info": "text"}, "extra_info must be a mapping"),
         (ROW | {"prompt": []}, "prompt is empty"),
+        (ROW | {"prompt": [{"role": "user", "content": ""}]}, "prompt is empty"),
         (ROW | {"data_source": float("nan")}, "data_source is missing"),
         (json.dumps(ROW | {"prompt": "\ud800"}), "'utf-8' codec can't encode"),
         ([], "a row must be a mapping"),
@@ -242,7 +250,7 @@ def test_a_missing_column_and_an_empty_file_are_named(name, tokenizer, tmp_path)
         ("a.parquet", b"PAR1 and no more", r"Cannot read .*a\.parquet: "),
         ("a.json", b'[\n{"prompt": }]', r"Cannot read .*a\.json: .* line 2"),
         ("a.jsonl", b'\n{"prompt": "\xe9"}', r"a\.jsonl, line 2: 'utf-8' codec"),
-        ("a.jsonl", b"[" * 100_000, r"a\.jsonl, line 1: "),
+        ("a.jsonl", b'{"a":' * 100_000, r"a\.jsonl, line 1: "),
         ("a.csv", b"prompt", r"a\.csv: a data file must end in one of \.parquet, "),
     ],
     ids=["parquet", "json", "latin-1", "nesting", "suffix"],

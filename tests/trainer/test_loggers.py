@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import psutil
 import pytest
@@ -61,6 +62,7 @@ def test_wandb_goes_on_in_the_same_run(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     before = set(psutil.Process().children())
     run(tmp_path, "wandb", [0, 1, 2], 1000.5)
+    time.sleep(1)  # W&B names its folder by the run and the second.
     run(tmp_path, "wandb", [2], 2000.5, resumed_at=1)
     assert set(psutil.Process().children()) <= before
     first = (tmp_path / "wandb_run_id.txt").read_text()

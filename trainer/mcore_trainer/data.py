@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 MAX_PROMPT_BYTES = 4 * 2**20
 _TOKENISED_AT_ONCE = 512
+_USUAL_ROLES = ("system", "user", "assistant")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,18 @@ def _refuse_unsupported(row: dict[str, Any]) -> None:
             raise InputError(f"{column}: multi-turn rollouts and tools are not supported")
 
 
+def _rendered(chat: list[dict[str, Any]], tokenizer: Any, config: Data) -> str:
+    text = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=False, **config.apply_chat_template_kwargs
+    )
+    for message in chat:  # Many templates pass over a role that they do not know.
+        if message["role"] not in _USUAL_ROLES and message["content"].strip() not in text:
+            raise InputError(
+                f"{config.prompt_key}: the chat template drops the role {message['role']!r}"
+            )
+    return text
+
+
 def _text(row: dict[str, Any], tokenizer: Any, config: Data) -> str:
     prompt = _field(row, config.prompt_key)
     is_chat = isinstance(prompt, list) and all(
@@ -85,12 +98,10 @@ def _text(row: dict[str, Any], tokenizer: Any, config: Data) -> str:
     )
     if not is_chat and not isinstance(prompt, str):
         raise InputError(f"{config.prompt_key} must be text or a list of {{role, content}} texts")
-    if not prompt:
+    if not (any(message["content"] for message in prompt) if is_chat else prompt):
         raise InputError(f"{config.prompt_key} is empty")
     if is_chat:
-        prompt = tokenizer.apply_chat_template(
-            prompt, add_generation_prompt=True, tokenize=False, **config.apply_chat_template_kwargs
-        )
+        prompt = _rendered(prompt, tokenizer, config)
     if len(prompt.encode()) > MAX_PROMPT_BYTES:
         raise InputError(f"{config.prompt_key} is over the limit of {MAX_PROMPT_BYTES >> 20} MiB")
     return prompt

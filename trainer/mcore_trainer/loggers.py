@@ -138,7 +138,7 @@ def _wandb(run: _Run) -> Iterator[_Sink]:
         yield log
 
 
-_BACKENDS = {"console": _console, "tensorboard": _tensorboard, "wandb": _wandb, "file": _file}
+_BACKENDS = {"file": _file, "tensorboard": _tensorboard, "wandb": _wandb, "console": _console}
 
 
 def check_loggers(config: Config) -> None:
@@ -177,6 +177,6 @@ def open_loggers(
             sink(step, {_STEP: step, **metrics}, shown)
 
     with ExitStack() as stack:
-        names = dict.fromkeys(["file", *config.trainer.logger])
-        sinks = [stack.enter_context(_BACKENDS[name](run)) for name in names]
+        chosen = {"file", *config.trainer.logger}
+        sinks = [stack.enter_context(x(run)) for name, x in _BACKENDS.items() if name in chosen]
         yield log

@@ -31,17 +31,16 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """A list of rows. The datasets library writes JSON Lines under this suffix too."""
+    """Either form goes by either suffix: the datasets library writes JSON Lines as `.json`."""
     with reading(path):
-        text = path.read_text(encoding="utf-8-sig")
-        rows = json.loads(text) if text.lstrip().startswith("[") else None
-    del text
-    if rows is None:
-        return _json_lines(path)
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            if not file.read(4096).lstrip().startswith("["):
+                return _json_lines(path)
+        rows = json.loads(path.read_text(encoding="utf-8-sig"))
     return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-_READERS = {".parquet": _parquet, ".jsonl": _json_lines, ".json": _json}
+_READERS = {".parquet": _parquet, ".jsonl": _json, ".json": _json}
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -16,23 +16,30 @@ from mcore_patches.check import layers  # noqa: E402
 from support.patches import assert_needed, release_in  # noqa: E402
 
 SHAPE = {"hidden_size": 32, "q_lora_rank": 16, "kv_lora_rank": 24, "init_method_std": 0.2}
-LENGTHS = [8, 20, 4]
+LENGTHS = [8, 40, 4]
 
 
-def layer_of(shape, kind=None):
+def config_and_spec(shape):
     by_tensor = mcore_compat.process_groups().tp.size() > 1
     fields = shape | SHAPE | {"sequence_parallel": by_tensor}
     config = mcore_compat.transformer_config(dtype=torch.float32, use_te=False, **fields)
-    spec = mcore_compat.block_spec(config).layer_specs[0].submodules.self_attention
-    return layers.build(spec, config, kind)
+    return config, mcore_compat.block_spec(config).layer_specs[0].submodules.self_attention
+
+
+def layer_of(shape):
+    config, spec = config_and_spec(shape)
+    return layers.build(spec, config)
 
 
 def absorbed():
-    """0.17 and 0.18 have the class, but no spec that uses it."""
     from megatron.core.transformer.experimental_attention_variant import absorbed_mla
 
-    shape = layers.DSA_SHAPE | {"dsa_indexer_topk": 6, "dsa_indexer_n_heads": 16}
-    return layer_of(shape, absorbed_mla.AbsorbedMLASelfAttention)
+    indexer = {"dsa_indexer_topk": 6, "dsa_indexer_n_heads": 16}
+    config, spec = config_and_spec(layers.DSA_SHAPE | indexer)
+    if not release_in(">=0.19"):  # They have the class, but no spec that uses it.
+        up = spec.submodules.linear_kv_up_proj
+        spec.submodules.linear_k_up_proj = spec.submodules.linear_v_up_proj = up
+    return layers.build(spec, config, absorbed_mla.AbsorbedMLASelfAttention)
 
 
 mla = partial(layer_of, layers.MLA_SHAPE)

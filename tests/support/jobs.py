@@ -11,6 +11,8 @@ from mcore_trainer.config import read_config
 from mcore_trainer.ppo import PPO
 from mcore_trainer.train import Job
 
+from .fp8 import tensors_of
+
 ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "examples/demo"
 COMMAND = [sys.executable, "-m", "mcore_trainer"]
@@ -60,6 +62,13 @@ def train_command(overrides, folder):
 
 def read_metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def state_of(checkpoint):
+    """Every tensor, by its folder and name."""
+    folders = {path.parent for path in Path(checkpoint).rglob("model*.safetensors")}
+    assert folders
+    return {str(x.relative_to(checkpoint)): tensors_of(x) for x in folders}
 
 
 def train(overrides, folder):

@@ -3,15 +3,14 @@
 import json
 import subprocess
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from support import layout_case
-from support.fp8 import quantize, tensors_of
-from support.jobs import ROOT, ranks_command, user_environment
+from support.fp8 import quantize
+from support.jobs import ROOT, ranks_command, state_of, user_environment
 from support.models import TINY, save_multimodal, save_tiny
 from support.patches import release_in
 
@@ -126,13 +125,6 @@ def split(single, tmp_path_factory):
     return split
 
 
-def stored(folder):
-    folders = {path.parent for path in Path(folder).rglob("model*.safetensors")}
-    found = {str(x.relative_to(folder)): tensors_of(x) for x in folders}
-    assert found
-    return found
-
-
 def each(names):
     return [
         pytest.param(layout, name, marks=[pytest.mark.slow] * (layout in SLOW))
@@ -151,10 +143,10 @@ def test_a_step_equals_the_single_ranks(layout, name, single, split):
         assert f"needs megatron-core {release} or later" in seen
         return
     assert not isinstance(seen, str), seen
-    assert_close(stored(folder / "before"), stored(alone / "before"), atol=0, rtol=0)
+    assert_close(state_of(folder / "before"), state_of(alone / "before"), atol=0, rtol=0)
     assert_close(seen, expected, atol=1e-4, rtol=1e-4)
     assert expected["actor's gradient norm"] > 0.1
-    assert_close(stored(folder / "after"), stored(alone / "after"), atol=1e-4, rtol=1e-4)
+    assert_close(state_of(folder / "after"), state_of(alone / "after"), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("layout", "name"), each(PUBLIC))
@@ -163,4 +155,4 @@ def test_the_public_functions_equal_the_single_ranks(layout, name, single, split
     seen = torch.load((folder := split(layout) / "public" / name) / "seen.pt")
     assert not isinstance(seen, str), seen
     assert_close(seen, expected, atol=1e-4, rtol=1e-4)
-    assert_close(stored(folder / "after"), stored(alone / "after"), atol=1e-4, rtol=1e-4)
+    assert_close(state_of(folder / "after"), state_of(alone / "after"), atol=1e-4, rtol=1e-4)

@@ -154,9 +154,9 @@ def test_the_actor_waits_for_the_critics_warm_up(job_on):
 
 
 def test_validation_samples_when_it_has_a_temperature(job_on):
-    def two_scores(temperature):
+    def spread(temperature):
         settings = [f"actor_rollout_ref.rollout.val_kwargs.{x}" for x in (temperature, "n=4")]
         job, _, ppo = job_on("llama", *settings)
-        return {ppo.validate(job.held_out)["val-core/reverse/acc/mean@4"] for _ in range(2)}
+        return ppo.validate(job.held_out)["val-aux/reverse/acc/std@4"]
 
-    assert [len(two_scores(f"temperature={x}")) for x in (0, 1)] == [1, 2]
+    assert spread("temperature=0") == 0 < spread("temperature=1")

@@ -5,11 +5,12 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 from mcore_compat import Pack
-from mcore_trainer.batch import Batch, join
+from mcore_trainer.batch import Batch, join, reunite
 from mcore_trainer.rollout.interface import Completion
-from mcore_trainer.spans import even_runs, last_of_each, runs_within, spans
+from mcore_trainer.spans import balanced, last_of_each, runs_within, spans
 
 
 @pytest.fixture(params=range(25))
@@ -65,11 +66,12 @@ def test_any_choice_of_a_batch_holds_just_those_samples(chance):
 def test_splitting_and_joining_loses_nothing(chance):
     batch = batch_of(samples_from(chance))
     lengths = batch.lengths.tolist()
-    for runs in (even_runs(lengths, chance.randint(1, 25)), runs_within(lengths, 30)):
-        parts = [batch.select(run) for run in runs]
-        assert torch.cat([part.tokens for part in parts]).equal(batch.tokens)
-        joined = join([part.fields for part in parts])
-        assert joined["rollout_log_probs"].equal(batch.fields["rollout_log_probs"])
+    parts = [batch.select(run) for run in runs_within(lengths, 30)]
+    assert torch.cat([part.tokens for part in parts]).equal(batch.tokens)
+    assert_close(join([part.fields for part in parts]), batch.fields, atol=0, rtol=0)
+    rows = [torch.tensor(x).long() for x in balanced(lengths, chance.randint(1, 25))]
+    dealt = [batch.select(x).fields for x in rows]
+    assert_close(reunite(dealt, rows, batch), batch.fields, atol=0, rtol=0)
 
 
 def test_spans_are_ranges(chance):
@@ -90,13 +92,14 @@ def test_runs_fit_their_budget_and_are_full(chance):
         assert sum(sizes[run]) + sizes[following.start] > budget or len(sizes[run]) == most
 
 
-def test_even_runs_are_even_and_empty_only_if_they_must_be(chance):
+def test_shares_are_balanced_and_empty_only_if_they_must_be(chance):
     sizes, count = sizes_from(chance), chance.randint(1, 12)
-    runs = even_runs(sizes, count)
-    assert len(runs) == count
-    assert covered(runs, len(sizes)) == list(range(len(sizes)))
-    assert sum(bool(sizes[run]) for run in runs) == min(count, len(sizes))
-    assert max(sum(sizes[run]) for run in runs) <= sum(sizes) / count + max(sizes)
+    shares = balanced(sizes, count)
+    assert len(shares) == count
+    assert sorted(x for share in shares for x in share) == list(range(len(sizes)))
+    assert sum(map(bool, shares)) == min(count, len(sizes))
+    loads = [sum(sizes[x] for x in share) for share in shares]
+    assert max(loads) - min(loads) <= max(sizes)
 
 
 def test_a_pack_keeps_its_sequences_apart(chance):

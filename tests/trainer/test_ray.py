@@ -15,7 +15,6 @@ from typing import NamedTuple
 import psutil
 import pytest
 from peft import PeftModel
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -28,7 +27,7 @@ from support.jobs import (
     DEMO,
     TWO_RANKS,
     read_metrics,
-    run_python,
+    state_of,
     train,
     train_command,
     user_environment,
@@ -64,6 +63,12 @@ def watch(command, when=lambda: False, send=None):
     return Watched(job.returncode, addresses, processes)
 
 
+def assert_loopback(addresses):
+    assert addresses
+    for address in addresses:
+        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
 def alive(processes):
     found = []
     for process in processes:
@@ -88,9 +93,7 @@ def finished(demo, tmp_path_factory):
 def test_it_stays_on_loopback_and_leaves_no_process(finished):
     _, watched = finished
     assert len(watched.processes) > 4
-    assert watched.addresses
-    for address in watched.addresses:
-        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    assert_loopback(watched.addresses)
     assert not alive(watched.processes)
 
 
@@ -116,30 +119,34 @@ def test_export_gives_the_newest_model_to_transformers(finished, tmp_path, capsy
     assert "is in use" in capsys.readouterr().err
 
 
-def test_an_earlier_run_is_never_overwritten(finished, demo, tmp_path, capsys):
+def test_a_finished_run_is_left_as_it_is(finished, demo, capsys):
     folder, _ = finished
-    assert main([*train_command(demo, folder)[3:], "trainer.resume_mode=auto"]) == 2
-    assert "holds a checkpoint" in capsys.readouterr().err
-    (tmp_path / "metrics.jsonl").write_text("kept")
-    RunFolder(tmp_path).begin(read_config(folder / "resolved_config.yaml"), {})
-    assert (tmp_path / "earlier_1/metrics.jsonl").read_text() == "kept"
+    before = read_metrics(folder)
+    again = ["trainer.resume_mode=auto", "trainer.total_training_steps=3"]
+    assert main([*train_command(demo, folder)[3:], *again]) == 0
+    assert "Nothing is left to train" in capsys.readouterr().err
+    assert read_metrics(folder) == before
 
 
 def test_a_folder_in_use_is_refused(demo, tmp_path, capsys):
-    with RunFolder(tmp_path).claim(read_config(DEMO / "config.yaml")):
+    with RunFolder(tmp_path).claim():
         assert main(train_command(demo, tmp_path)[3:]) == 2
     assert "Another job is writing" in capsys.readouterr().err
 
 
-def test_two_workers_equal_one(demo, tmp_path):
+def test_other_layouts_equal_one_worker(demo, tmp_path):
     # With top-k 1 the rollouts do not depend on each worker's random numbers.
     same = [*demo, "actor_rollout_ref.rollout.top_k=1", "trainer.total_training_steps=2"]
-    one = train([*same, "trainer.device=cpu"], tmp_path / "1")
-    two = train([*same, *TWO_ON_CPU], tmp_path / "2")
+    same += ["trainer.device=cpu", "data.train_batch_size=32"]
+    expected = train(same, tmp_path / "one")
+    split = "actor_rollout_ref.actor.megatron.pipeline_model_parallel_size=2"
+    rows = train([*same, "trainer.n_gpus_per_node=4", split], tmp_path / "four")
     for name in ("critic/score/mean", "actor/pg_loss", "actor/grad_norm", "critic/grad_norm"):
-        assert [x[name] for x in two[1:]] == pytest.approx([x[name] for x in one[1:]], abs=1e-4)
-    saved = "global_step_2/actor/model/huggingface/model.safetensors"
-    assert_close(*(load_file(tmp_path / x / saved) for x in "12"), atol=1e-4, rtol=1e-4)
+        assert [x[name] for x in rows[1:]] == pytest.approx(
+            [x[name] for x in expected[1:]], abs=1e-4
+        )
+    saved = (tmp_path / x / "global_step_2/actor/model/huggingface" for x in ("one", "four"))
+    assert_close(*map(tensors_of, saved), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.mcore
@@ -151,12 +158,15 @@ def test_steps_run_on_the_default_device(demo, tmp_path):
 @pytest.mark.parametrize(
     "send", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )
-def test_a_signal_leaves_no_process(send, demo, tmp_path):
+def test_a_signal_leaves_a_checkpoint_and_no_process(send, demo, tmp_path):
     def training():
-        return (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size
+        return (tmp_path / "metrics.jsonl").exists() and len(read_metrics(tmp_path)) > 1
 
     watched = watch(train_command([*demo, "trainer.device=cpu"], tmp_path), training, send)
-    assert watched.code != 0
+    if send != signal.SIGKILL:
+        assert watched.code == 128 + send
+        last = read_metrics(tmp_path)[-1]["training/global_step"]
+        assert 0 < RunFolder(tmp_path).newest().progress.step == last < 100
     if send == signal.SIGKILL:  # Then Ray's processes have to notice by themselves.
         deadline = time.monotonic() + 90
         while alive(watched.processes) and time.monotonic() < deadline:
@@ -174,24 +184,30 @@ def test_a_fault_in_a_worker_is_a_message(demo, tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_a_dead_worker_stops_the_job_and_its_logs_are_kept(demo, tmp_path):
-    reward = tmp_path / "reward.py"
-    reward.write_text("""import psutil
-driver = psutil.Process().parent()
-hosts = lambda: [x for x in driver.children(True) if x.name().startswith("ray::Host")]
-def compute_score(**_):
-    if len(found := hosts()) == 2:
-        found[0].kill()
-        found[0].wait()
-    return 0
+def test_a_dead_worker_is_replaced_a_bounded_number_of_times(finished, demo, tmp_path):
+    """One dies in step 3, after the checkpoint of step 2, and then in step 4 every time."""
+    (reward := tmp_path / "reward.py").write_text(f"""
+import psutil, runpy
+score, calls = runpy.run_path("{DEMO}/reward.py")["compute_score"], 0
+def compute_score(**arguments):
+    global calls
+    calls += 1
+    if (calls - 1) / 512 in (2, 4, 5):
+        host = next(x for x in psutil.Process().parent().children(True) if "::Host" in x.name())
+        host.kill()
+        host.wait()
+    return score(**arguments)
 """)
     settings = [*demo, *TWO_ON_CPU, f"custom_reward_function.path={reward}", "data.val_files=null"]
-    command = train_command(
-        [*settings, "data.train_batch_size=32", "reward.num_workers=1"], tmp_path
-    )
+    settings += ["reward.num_workers=1", "trainer.save_freq=1", "trainer.max_restarts=1"]
+    command = train_command(settings, tmp_path)
     done = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
     assert done.returncode == 1
-    logs = Path(re.search(r"A worker died. Ray's logs are in (.*)", done.stderr)[1])
+    assert done.stderr.count("A worker died; restart 1 of 1") == 2
+    assert "trainer.max_restarts=1 allows no further restart" in done.stderr
+    assert [x["training/global_step"] for x in read_metrics(tmp_path)] == [1, 2, 3]
+    assert_close(*(state_of(x / "global_step_3") for x in (tmp_path, finished[0])), atol=0, rtol=0)
+    logs = Path(re.search(r"Ray's logs are in (.*)", done.stderr)[1])
     assert any(logs.glob("worker-*"))
     shutil.rmtree(logs.parents[1])
 
@@ -214,18 +230,28 @@ with ray_cluster() as cluster:
     )
 
 
-def test_a_job_joins_the_cluster_at_ray_address(demo, tmp_path):
-    command = train_command([*demo, *TWO_ON_CPU, "trainer.total_training_steps=1"], tmp_path)
-    code = f"""
-import os, subprocess
+def test_a_job_joins_a_cluster_of_two_nodes(demo, tmp_path):
+    by_tensor = "actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2"
+    settings = ["trainer.device=cpu", "trainer.nnodes=2", "trainer.total_training_steps=1"]
+    command = train_command([*demo, *settings, by_tensor], tmp_path)
+    (script := tmp_path / "cluster.py").write_text(f"""
+import os, subprocess, sys, time
 from mcore_trainer.workers.cluster import ray_cluster
-with ray_cluster():
+with ray_cluster() as cluster:
     import ray
-    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+    address = ray.get_runtime_context().gcs_address
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--address", address]
+    # The same private home, token and switches as the first node has.
+    subprocess.Popen([*start, "--num-cpus=1"], env=os.environ | {{"HOME": str(cluster.folder)}})
+    while len(ray.nodes()) < 2:
+        time.sleep(0.2)
+    os.environ |= {{"RAY_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}}
     subprocess.run({command!r}, check=True)
-    print(len(ray._private.state.jobs()))
-"""
-    assert run_python(code, GLOO_SOCKET_IFNAME="lo").split()[-1] == "2"
+    assert len({{x["Address"]["NodeID"] for x in ray._private.state.actors().values()}}) == 2
+""")
+    watched = watch([sys.executable, script])
+    assert watched.code == 0
+    assert_loopback(watched.addresses)
     assert read_metrics(tmp_path)[-1]["actor/grad_norm"] > 0
 
 

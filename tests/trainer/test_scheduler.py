@@ -5,7 +5,6 @@ import random
 import pytest
 
 from mcore_trainer.rollout.scheduler import Sample, Scheduler, state_slots
-from mcore_trainer.spans import even_runs, runs_within
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -55,16 +54,3 @@ def test_a_waiting_sequence_takes_a_finished_ones_row():
     assert scheduler.plan().rows == samples[:2]
     scheduler.finish(samples[0])
     assert scheduler.plan().rows == samples[1:]
-
-
-@pytest.mark.parametrize("seed", range(50))
-def test_runs_cover_everything_in_order(seed):
-    rng = random.Random(seed)
-    sizes = [rng.choice([1, 5, 30, 200]) for _ in range(rng.randint(1, 12))]
-    budgeted = [sizes[run] for run in runs_within(sizes, 40, 3)]
-    assert all(len(run) == 1 or (sum(run) <= 40 and len(run) <= 3) for run in budgeted)
-    even = [sizes[run] for run in even_runs(sizes, 4)]
-    assert len(even) == 4
-    assert sum(map(bool, even)) == min(4, len(sizes))
-    assert max(map(sum, even)) <= sum(sizes) / 4 + max(sizes)
-    assert [x for run in budgeted for x in run] == [x for run in even for x in run] == sizes

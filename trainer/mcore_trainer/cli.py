@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from .errors import InputError
+from .errors import InputError, JobError
+from .signals import Interrupted
 
 logger = logging.getLogger("mcore_trainer")
 
@@ -34,11 +35,11 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from .run_folder import RunFolder
+    from .run_folder import find_checkpoint
 
-    target = args.out_dir.expanduser().absolute()
-    checkpoint = RunFolder(args.run_dir).export(target, quantize=not args.full_precision)
-    logger.info("Exported %s to %s", checkpoint, args.out_dir)
+    checkpoint = find_checkpoint(args.run_dir)
+    checkpoint.export(args.out_dir.expanduser().absolute(), quantize=not args.full_precision)
+    logger.info("Exported %s to %s", checkpoint.path, args.out_dir)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,9 +81,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"{missing[0]} is missing; install mcore-compat with its trainer extra."
             )
         args.run(args)
-    except InputError as error:
+    except (InputError, JobError) as error:
         print(f"mcore-trainer: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, InputError) else 1
+    except Interrupted as interruption:
+        return interruption.exit_code
     except KeyboardInterrupt:
         return 130
     finally:

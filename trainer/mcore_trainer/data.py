@@ -27,7 +27,7 @@ _USUAL_ROLES = ("system", "user", "assistant")
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    ids: Sequence[int]
+    ids: array[int]
     """Held as an array: a list of a large vocabulary's tokens takes nine times the memory."""
     data_source: str
     ground_truth: Any

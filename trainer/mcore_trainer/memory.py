@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from .config.schema import Config, Offload, Update
-from .errors import InputError
 from .models.source import Source
 from .sizes import Size, layer_sizes
 
@@ -22,16 +21,9 @@ class Item:
 
 
 def peak(items: list[Item]) -> float:
-    """The phases are named after the roles, and a rollout needs the actor's weights too."""
+    """The phases are the roles' and the rollout."""
     phases = {item.only_in for item in items}
-    return max(
-        sum(
-            x.bytes
-            for x in items
-            if x.only_in in (None, phase) or (x.name, phase) == ("actor weights", "rollout")
-        )
-        for phase in phases
-    )
+    return max(sum(x.bytes for x in items if x.only_in in (None, phase)) for phase in phases)
 
 
 class Estimate:
@@ -40,18 +32,8 @@ class Estimate:
     def __init__(self, config: Config, sources: Mapping[str, Source]) -> None:
         self._config, self._sources = config, sources
         megatron, trainer = config.actor.megatron, config.trainer
-        self.tp = megatron.tensor_model_parallel_size
-        self.pp = megatron.pipeline_model_parallel_size
-        self.cp = megatron.context_parallel_size
-        self.ep = megatron.expert_model_parallel_size
-        fewest = self.tp * self.pp * math.lcm(self.cp, self.ep)
-        assumed = math.lcm(fewest, trainer.nnodes)
-        self.gpus = trainer.nnodes * trainer.n_gpus_per_node if trainer.n_gpus_per_node else assumed
-        if self.gpus % fewest:
-            raise InputError(
-                f"trainer.nnodes x trainer.n_gpus_per_node is {self.gpus}, but TP={self.tp}, "
-                f"PP={self.pp}, CP={self.cp} and EP={self.ep} need a multiple of {fewest}."
-            )
+        self.tp, self.pp, self.cp, self.ep = megatron.layout.values()
+        self.gpus = config.ranks()
         self._replicas = self.gpus // (self.tp * self.pp)
         self.dtype = megatron.dtype or ("float32" if trainer.device == "cpu" else "bfloat16")
         self._width = 4 if self.dtype == "float32" else 2
@@ -101,7 +83,7 @@ class Estimate:
     ) -> Iterator[Item]:
         dense, experts = self._weights(role, stage)
         owned = dense + experts
-        parts = [("weights", owned * self._width, offload.param_offload)]
+        parts = [("weights", owned * self._width, offload.param_offload and role != "actor")]
         if not lora_rank:  # An adapter's share is negligible.
             parts.append(("gradients", owned * 4, offload.grad_offload))
             if self._config.actor.megatron.use_distributed_optimizer:

@@ -74,7 +74,7 @@ class PPO:
         correction = config.algorithm.rollout_correction
         updates_actor = number >= config.trainer.critic_warmup
         with timed(metrics, "gen"):
-            completions = workers.generate([x.tokens for x in prompts], n, self._sampling)
+            completions = workers.generate([x.tokens for x in prompts], n, self._sampling, number)
             samples = [prompt for prompt in prompts for _ in range(n)]
             batch = Batch.of([x.tokens for x in samples], completions)
         fields = batch.fields

@@ -5,9 +5,9 @@ from __future__ import annotations
 import fcntl
 import json
 import logging
+import secrets
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -15,19 +15,20 @@ from typing import Any
 
 import yaml
 
+from .checkpoint import Checkpoint, Progress
 from .config import Config
-from .errors import InputError
+from .disk import flush
+from .errors import InputError, JobError, reading
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 _CONFIG = "resolved_config.yaml"
 _WORKERS = "workers.json"
 _LATEST = "latest_checkpointed_iteration.txt"
-_MANIFEST = "checkpoint.json"
-ACTOR_MODEL = "actor/model/huggingface"
+_STEP = "global_step_"
+_UNFINISHED = ".unfinished-"
 
 
 class RunFolder:
@@ -35,11 +36,11 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
 
     @contextmanager
-    def claim(self, config: Config) -> Iterator[None]:
-        """Keep other jobs out of the folder, and refuse to start afresh where verl would resume."""
+    def claim(self) -> Iterator[Path]:
+        """Keep other jobs out of the folder. Gives the file that does so."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            lock = (lock_path := self.path / ".lock").open("a")
         except OSError as error:
             raise InputError(f"trainer.default_local_dir: {error}") from error
         with lock:
@@ -52,53 +53,83 @@ class RunFolder:
                 ) from None
             except OSError as error:  # Some cluster file systems have no locks.
                 logger.warning("Cannot lock %s against other jobs: %s", self.path, error)
-            if (self.path / _LATEST).exists() and config.trainer.resume_mode == "auto":
-                raise InputError(
-                    f"{self.path} holds a checkpoint, and runs cannot be resumed. Choose another "
-                    "trainer.default_local_dir, or set trainer.resume_mode=disable to move the "
-                    "earlier run into a subfolder."
-                )
-            yield
+            yield lock_path
 
-    def begin(self, config: Config, report: dict[str, Any]) -> None:
-        """Record the config and the workers' versions. An earlier run's files are moved aside."""
-        names = (METRICS, TENSORBOARD, _CONFIG, _WORKERS, _LATEST, "global_step_*")
-        if earlier := [path for name in names for path in self.path.glob(name)]:
+    def newest(self) -> Checkpoint | None:
+        if not (pointer := self.path / _LATEST).is_file():
+            return None
+        with reading(pointer):
+            step = int(pointer.read_text())
+        return Checkpoint(self.path / f"{_STEP}{step}")
+
+    def begin(self, config: Config, report: dict[str, Any], start: Checkpoint | None) -> None:
+        """Record the config and the workers' versions, and move aside what would be overwritten."""
+        if start and start.path.resolve().parent == self.path.resolve():
+            earlier = [path for step, path in self._steps().items() if step > start.progress.step]
+            self._point_to(start.progress.step)
+            copied = [*self.path.glob(METRICS)]
+        else:
+            names = (_LATEST, METRICS, TENSORBOARD, _CONFIG, _WORKERS, f"{_STEP}*")
+            earlier, copied = [path for name in names for path in self.path.glob(name)], []
+        if earlier:
             aside = next(p for n in count(1) if not (p := self.path / f"earlier_{n}").exists())
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
+            for path in copied:
+                shutil.copy(path, aside)
             logger.warning("Moved the files of an earlier run to %s.", aside)
         resolved = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
         (self.path / _CONFIG).write_text(resolved)
         (self.path / _WORKERS).write_text(json.dumps(report, indent=2))
 
-    def save(self, step: int, save_actor: Callable[[Path], None]) -> None:
-        """The pointer to the newest checkpoint moves only once that is whole."""
-        folder = self.path / f"global_step_{step}"
-        save_actor(folder)
-        (folder / _MANIFEST).write_text(json.dumps({"format": FORMAT, "step": step}))
-        pointer = folder / _LATEST
-        pointer.write_text(str(step))
-        pointer.replace(self.path / _LATEST)
+    @contextmanager
+    def saving(self, progress: Progress, keep: int | None) -> Iterator[Path]:
+        """The block fills a folder. Only when that is whole does it count, and do older ones go."""
+        self._sweep()
+        staging = self.path / f"{_UNFINISHED}{secrets.token_hex(4)}"
+        try:
+            staging.mkdir()
+            yield staging
+            progress.write(staging)
+            for path in (*staging.rglob("*"), staging):
+                flush(path)
+            self._discard(self._steps().get(progress.step))  # Whole, but never pointed to.
+            staging.rename(self.path / f"{_STEP}{progress.step}")
+            self._point_to(progress.step)
+            for old in list(self._steps().values())[:-keep] if keep else ():
+                self._discard(old)
+        except OSError as error:
+            raise JobError(
+                f"Could not save step {progress.step} in {self.path}: {error}\n"
+                "The earlier checkpoints are intact."
+            ) from error
+        finally:
+            self._sweep()
 
-    def export(self, target: Path, *, quantize: bool = True) -> Path:
-        """Copy the actor of the newest checkpoint, or of this one, and return that checkpoint."""
-        folder = self.path
-        if (folder / _LATEST).is_file():
-            folder /= f"global_step_{(folder / _LATEST).read_text().strip()}"
-        if not (folder / _MANIFEST).is_file():
-            raise InputError(f"{self.path} holds no checkpoint.")
-        if (found := json.loads((folder / _MANIFEST).read_text())["format"]) > FORMAT:
-            raise InputError(f"{folder} has format {found}; upgrade mcore-compat to read it.")
-        if target.exists() and (target.is_file() or any(target.iterdir())):
-            raise InputError(f"{target} is in use; export into a new or empty folder.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".exporting-") as staging:
-            model = shutil.copytree(folder / ACTOR_MODEL, Path(staging, "model"))
-            if quantize:
-                from .models.fp8 import quantize_folder
+    def _steps(self) -> dict[int, Path]:
+        """The checkpoints, oldest first."""
+        found = {x.name.removeprefix(_STEP): x for x in self.path.glob(f"{_STEP}*")}
+        return dict(sorted((int(k), path) for k, path in found.items() if k.isdecimal()))
 
-                quantize_folder(model)
-            model.replace(target)
-        return folder
+    def _point_to(self, step: int) -> None:
+        (new := self.path / f".{_LATEST}").write_text(str(step))
+        for path in (new, self.path):
+            flush(path)
+        new.replace(self.path / _LATEST)
+        flush(self.path)
+
+    def _discard(self, checkpoint: Path | None) -> None:
+        """At one stroke, so that no half-deleted folder passes for a checkpoint."""
+        if checkpoint:
+            checkpoint.rename(self.path / f"{_UNFINISHED}{secrets.token_hex(4)}")
+
+    def _sweep(self) -> None:
+        for path in self.path.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def find_checkpoint(path: str | Path) -> Checkpoint:
+    """A run's newest checkpoint, or else the one at this very path."""
+    folder = RunFolder(path)
+    return folder.newest() or Checkpoint(folder.path)

@@ -1,25 +1,21 @@
-"""A whole job: check the inputs, start the workers, and loop."""
+"""A whole job: its checked inputs, and the call that runs it."""
 
 from __future__ import annotations
 
 import logging
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .config import Config
-from .data import Prompt, at_most, batches, read_prompts
+from .data import Prompt, at_most, read_prompts
 from .errors import InputError, reading
-from .loggers import check_loggers, open_loggers
-from .metrics import Metrics, timed
+from .loggers import check_loggers
 from .models.source import Source
-from .ppo import PPO
 from .rewards.pool import Rewards, check_sources
+from .run import Run
 from .run_folder import RunFolder
 from .workers.cluster import may_import_ray, ray_cluster
-
-if TYPE_CHECKING:
-    from .workers.group import WorkerGroup
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +30,7 @@ class Job:
             if model.path and (local := Path(model.path).expanduser()).is_dir():
                 model.path = str(local.absolute())  # Workers may have another working folder.
         check_loggers(config)
+        config.ranks()
         source = Source.find(config.actor_rollout_ref.model.path, weights=False)
         self.tokenizer = _tokenizer(source)
         self.sources = {"actor": source}
@@ -55,40 +52,14 @@ class Job:
         return at_most(limit, prompts, config.data, config.data_seed)
 
     def run(self) -> None:
-        with closing(self.rewards), self.folder.claim(self.config), ray_cluster() as cluster:
-            from .workers.group import WorkerGroup
-
-            workers = WorkerGroup(cluster, self.config, self.steps)
-            self.folder.begin(self.config, workers.report)
-            self._loop(workers)
+        with closing(self.rewards), self.folder.claim() as lock:
+            run = Run(self, lock)
+            if run.start and run.start.progress.step >= self.steps:
+                logger.info("Nothing is left to train: %s is at the last step.", run.start.path)
+                return
+            with ray_cluster() as cluster:
+                run.finish(cluster)
         logger.info("Finished. Metrics and the trained model are in %s", self.folder.path)
-
-    def _loop(self, workers: WorkerGroup) -> None:
-        config, trainer = self.config, self.config.trainer
-        ppo = PPO(config, workers, self.rewards, self.tokenizer, self.stop_tokens)
-        stream = batches(self.prompts, config.data, config.data_seed)
-        with open_loggers(self.folder.path, config, self.steps) as log:
-            if self.held_out and trainer.val_before_train:
-                log(0, ppo.validate(self.held_out), ppo.take_generations())
-            for step in range(1, self.steps + 1):
-                epoch, prompts = next(stream)
-                metrics: Metrics = {"training/epoch": epoch}
-                with timed(metrics, "step"):
-                    metrics |= ppo.step(step, prompts)
-                seconds = metrics["perf/time_per_step"] = metrics["timing_s/step"]
-                metrics["perf/throughput"] = (
-                    metrics["perf/total_num_tokens"] / seconds / workers.size
-                )
-                if self._is_due(step, trainer.save_freq):
-                    with timed(metrics, "save_checkpoint"):
-                        self.folder.save(step, workers.save)
-                if self.held_out and self._is_due(step, trainer.test_freq):
-                    with timed(metrics, "testing"):
-                        metrics |= ppo.validate(self.held_out)
-                log(step, metrics, ppo.take_generations())
-
-    def _is_due(self, step: int, frequency: int) -> bool:
-        return step == self.steps or (frequency > 0 and step % frequency == 0)
 
 
 def _tokenizer(source: Source) -> Any:

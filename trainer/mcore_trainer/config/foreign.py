@@ -107,6 +107,7 @@ _IDLE = (
     "data.validation_shuffle",
     "ray_kwargs.ray_init.num_cpus",
     "ray_kwargs.ray_init.runtime_env.py_executable",
+    "trainer.balance_batch",  # It is always on.
     "trainer.max_critic_ckpt_to_keep",
     "trainer.ray_wait_register_center_timeout",
     "trainer.use_legacy_worker_impl",

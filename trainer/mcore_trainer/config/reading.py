@@ -76,10 +76,10 @@ def _check_depth(key: str, value: Any, depth: int) -> None:
             _check_depth(key, inner, depth + 1)
 
 
-def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) and not key.startswith(_FREE_FORM):
         for name, inner in value.items():
-            yield from _flatten(_inside(key, name), inner)
+            yield from flatten(_inside(key, name), inner)
     else:
         yield key, value
 
@@ -104,7 +104,7 @@ def _from_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     lines = _lines("", yaml.compose(text, _Loader))
-    return dict(_flatten("", tree)), {key: f"{path}, line {line}: " for key, line in lines}
+    return dict(flatten("", tree)), {key: f"{path}, line {line}: " for key, line in lines}
 
 
 def _from_override(override: str) -> Iterator[tuple[str, Any]]:
@@ -117,7 +117,7 @@ def _from_override(override: str) -> Iterator[tuple[str, Any]]:
     parsed = structured or (key.startswith(_FREE_FORM) and _BOOL_OR_NUMBER.fullmatch(text))
     value = _parse(text, f"The value of {key}") if parsed else text
     _check_depth(key, value, key.count(".") + 1)
-    return _flatten(key, value)
+    return flatten(key, value)
 
 
 def _nest(flat: dict[str, Any]) -> dict[str, Any]:

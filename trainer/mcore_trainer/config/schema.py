@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -10,6 +11,7 @@ from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
 
+from ..errors import InputError
 from .correction import Criterion, bounds, criteria
 
 logger = logging.getLogger(__name__)
@@ -157,9 +159,23 @@ class Megatron(Offload):
     pipeline_model_parallel_size: Count = 1
     context_parallel_size: Count = 1
     expert_model_parallel_size: Count = 1
-    sequence_parallel: bool = True
     use_distributed_optimizer: bool = True
     override_transformer_config: TransformerOverrides = TransformerOverrides()
+
+    @property
+    def layout(self) -> dict[str, int]:
+        return {
+            "tp": self.tensor_model_parallel_size,
+            "pp": self.pipeline_model_parallel_size,
+            "cp": self.context_parallel_size,
+            "ep": self.expert_model_parallel_size,
+        }
+
+    @property
+    def fewest_ranks(self) -> int:
+        """Experts are split over the context- and data-parallel ranks."""
+        tp, pp, cp, ep = self.layout.values()
+        return tp * pp * math.lcm(cp, ep)
 
 
 class Update(Section):
@@ -312,7 +328,6 @@ class Trainer(Section):
     project_name: str = "verl_examples"
     experiment_name: str = "gsm8k"
     default_local_dir: Place | None = None
-    balance_batch: bool = True
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
     resume_from_path: Place | None = None
     resume_weights_only: bool = False
@@ -370,6 +385,19 @@ class Config(Section):
         """The sections of the models that are trained, by their keys."""
         critic: dict[str, Update] = {"critic": self.critic} if self.has_critic else {}
         return {"actor_rollout_ref.actor": self.actor, **critic}
+
+    def ranks(self, gpus_per_node: int = 0) -> int:
+        """The number of workers. Where no GPUs are known, the fewest that the layout needs."""
+        megatron, nodes = self.actor.megatron, self.trainer.nnodes
+        fewest = megatron.fewest_ranks
+        ranks = nodes * (self.trainer.n_gpus_per_node or gpus_per_node) or math.lcm(fewest, nodes)
+        if ranks % fewest:
+            sizes = ", ".join(f"{axis.upper()}={size}" for axis, size in megatron.layout.items())
+            raise InputError(
+                f"trainer.nnodes x trainer.n_gpus_per_node is {ranks}, but {sizes} need a "
+                f"multiple of {fewest}."
+            )
+        return ranks
 
     @model_validator(mode="after")
     def _restated_settings_agree(self) -> Config:

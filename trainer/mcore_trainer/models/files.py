@@ -125,7 +125,7 @@ class Writer:
         self._files[path] = {name: x.nbytes for name, x in tensors.items()}
 
     def _publish(self, files: dict[Path, dict[str, int]]) -> None:
-        homes = {}
+        homes: dict[str, str] = {}
         for number, (path, sizes) in enumerate(files.items(), 1):
             name = f"model-{number:05}-of-{len(files):05}.safetensors"
             path.rename(self._folder / (name if len(files) > 1 else WEIGHTS))

@@ -105,6 +105,7 @@ class Decoder:
         if routes:
             own = next(cache).narrow(1, self._first_route, len(routes))
             own[slots] = torch.stack(routes, dim=1).to(own.dtype)
+        assert x is not None
         if not model.post_process:
             dist.send(residual + x, group=pp, group_dst=pp.rank() + 1)
             return None

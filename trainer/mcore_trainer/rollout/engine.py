@@ -95,7 +95,8 @@ class Engine:
         prefills, rows, steps = largest(own, process_groups().ep)
         if not rows:
             return False
-        for run in runs + [slice(0)] * (prefills - len(runs)):
+        runs += [slice(0)] * (prefills - len(runs))
+        for run in runs:
             self.runner.prefill(round_.prefills[run])
         self.runner.copy(round_)
         results = self.runner.decode(round_.rows, rows, steps, sampling)

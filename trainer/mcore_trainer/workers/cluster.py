@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from ..errors import WorkerDied
 from ..runtime import LOOPBACK
 
 logger = logging.getLogger(__name__)
@@ -76,9 +77,8 @@ def _private_folder() -> Iterator[Path]:
     try:
         yield folder
     finally:
-        errors = sys.modules.get("ray.exceptions")
-        if errors and isinstance(sys.exc_info()[1], errors.ActorDiedError):
-            logger.error("A worker died. Ray's logs are in %s", folder / "session_latest/logs")
+        if isinstance(sys.exc_info()[1], WorkerDied):
+            logger.error("Ray's logs are in %s", folder / "session_latest/logs")
         else:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -46,9 +46,9 @@ def _results(calls: list[Any]) -> list[Any]:
             ray.get(finished)
         return ray.get(calls)
     except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, (InputError, JobError)):
+        if isinstance(error.cause, (InputError, JobError, OSError)):
             raise error.cause from None
-        if isinstance(error.cause, (FloatingPointError, OSError)):
+        if isinstance(error.cause, FloatingPointError):
             raise JobError(str(error.cause)) from None
         # A rank may notice that its peer is gone before Ray does.
         for call in ray.wait(calls, num_returns=len(calls), timeout=_GRACE_S)[0]:
@@ -67,9 +67,8 @@ def _or_died(calls: list[Any]) -> list[Any]:
 class WorkerGroup:
     """One worker for each GPU, from `start` until `close`."""
 
-    def __init__(self, cluster: Cluster, config: Config) -> None:
-        self._cluster, self._config = cluster, config
-        self._plan = Plan.of(config)
+    def __init__(self, cluster: Cluster, plan: Plan, config: Config) -> None:
+        self._cluster, self._plan, self._config = cluster, plan, config
         self.size = self._plan.nodes * self._plan.per_node
         send_tensors_as_arrays()
         environment = dict(cluster.worker_environment)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import socket
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,8 +49,17 @@ class Host:
         from torch.distributed import TCPStore
 
         host = ray.util.get_node_ip_address()
-        self._store = TCPStore(host, 0, world_size, is_master=True, wait_for_workers=False)
-        return host, self._store.port
+        listener = socket.create_server((host, 0))  # By itself it would listen on every address.
+        port = listener.getsockname()[1]
+        self._store = TCPStore(
+            host,
+            port,
+            world_size,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        return host, port
 
     def start(
         self, meeting: str | tuple[str, int], rank: int, size: int, config: Config, steps: int

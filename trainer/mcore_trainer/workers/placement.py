@@ -25,14 +25,12 @@ class Plan(NamedTuple):
         gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
         device = trainer.device or ("cuda" if any(gpus) else "cpu")
         smallest = sorted(gpus, reverse=True)[: trainer.nnodes][-1]
-        least = -(-config.actor.megatron.ranks_per_copy // trainer.nnodes)
-        per_node = trainer.n_gpus_per_node or (max(smallest, 1) if device == "cuda" else least)
+        per_node = config.ranks(smallest if device == "cuda" else 0) // trainer.nnodes
         if len(gpus) < trainer.nnodes or (device == "cuda" and smallest < per_node):
             raise InputError(
                 f"trainer.nnodes x trainer.n_gpus_per_node asks for {trainer.nnodes} x {per_node} "
                 f"on {device}, but Ray has {len(gpus)} node(s), with {gpus} GPU(s)."
             )
-        config.check_ranks(trainer.nnodes * per_node)
         return cls(device, trainer.nnodes, per_node)
 
     def reserve(self) -> Any:

@@ -14,6 +14,7 @@ import mcore_compat
 
 from ..algorithms.losses import policy_terms, value_terms
 from ..batch import Batch, Fields
+from ..checkpoint import ACTOR_MODEL
 from ..config import Config
 from ..config.schema import Offload
 from ..errors import out_of_memory
@@ -24,7 +25,6 @@ from ..models.scoring import Scoring
 from ..models.source import Source
 from ..rollout.engine import Engine
 from ..rollout.interface import Completion, Rollout, Sampling
-from ..run_folder import ACTOR_MODEL
 from ..runtime import current_device
 from .learner import Head, Learner
 

@@ -12,6 +12,7 @@ from ...engine import Edits, Gate, Patch
 from ..arguments import Call
 from ..source import MLA, upstream
 from ..temporary import temporarily
+from .packed import ignores_padding
 
 
 class _Angles:
@@ -47,11 +48,6 @@ def _project(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) ->
         return tuple(x.squeeze(1) for x in call.run(packed_seq_params=None))
 
 
-def _ignores_ranks(module: ModuleType) -> bool:
-    body = inspect.getsource(module.MLASelfAttention.get_query_key_value_tensors)
-    return "context_parallel_size" not in body
-
-
 def _install(module: ModuleType, edits: Edits) -> None:
     edits.wrap(module.MLASelfAttention, "get_query_key_value_tensors", _project)
 
@@ -61,7 +57,7 @@ PATCHES = (
         name="mla_packed_cp",
         kind="fix",
         target=MLA,
-        gate=Gate("<0.14", _ignores_ranks),
+        gate=Gate("<0.14", ignores_padding),  # Both were fixed together.
         reason="Packed MLA under context parallelism fails in RoPE.",
         install=_install,
         upstream=upstream("0.13.1", MLA),

@@ -51,7 +51,7 @@ def _rotate_padded(
     return project(self, hidden_states, key_value_states, position_ids, params, *args, **kwargs)
 
 
-def _ignores_padding(module: ModuleType) -> bool:
+def ignores_padding(module: ModuleType) -> bool:
     return not mentions(module.MLASelfAttention.get_query_key_value_tensors, "cu_seqlens_q_padded")
 
 
@@ -83,7 +83,7 @@ PATCHES = (
         name="mla_packed_padding",
         kind="fix",
         target=MLA,
-        gate=Gate("<0.14", _ignores_padding),
+        gate=Gate("<0.14", ignores_padding),
         reason="MLA's RoPE ignores the alignment padding of a pack.",
         install=_install_padded,
         upstream=upstream("0.13.1", MLA),

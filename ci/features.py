@@ -37,6 +37,11 @@ FEATURES = (
     _row("Packed MLA on flash-attn", "flash_padded_pack mla_value_flash", f"{_MLA_TE}.*flash"),
     _row("MLA without query LoRA", "mla_direct_query", f"{_MLA}.*direct_query"),
     _row(
+        "MLA on two tensor or context ranks",
+        "mla_rope_key_tp dsa_rope_key_tp mla_packed_cp local_attention_cp",
+        "test_mla::test_two_ranks_equal_one",
+    ),
+    _row(
         "Packed DSA",
         "dsa_spec dsa_hadamard dsa_core dsa_recompute dsa_absorbed",
         "test_dsa::test_packs_equal_mcores_own_core",
@@ -55,6 +60,7 @@ FEATURES = (
     ),
     _row("Packed GDN2", "gdn_torch_packed", rf"{_GDN}\[gdn2", rf"{_GDN_KERNEL}.*gdn2\]"),
     _row("GDN under tensor parallelism", "gdn_out_norm_tp", "test_gdn::test_two_tensor_parallel"),
+    _row("GDN takes `cp_comm_type`", "gdn_cp_comm_type", "test_gdn::test_the_layer_takes_cp"),
     _row("GDN finds fla 0.4 to 0.6", "gdn_fla_moved", "test_gdn_fla::test_each_fla_release"),
     _row(
         "GDN's backward on Hopper, fla 0.5",

@@ -103,12 +103,14 @@ def _check_layout(fields: dict[str, Any]) -> None:
     """Older releases refuse these too, but do not say which one would do."""
     variant = SimpleNamespace(**fields)
     by_context, groups = fields["context_parallel_size"] > 1, fields.get("num_query_groups")
+    sharing = groups and groups < fields["tensor_model_parallel_size"]
     wanted = {
         ("DSA under context parallelism", "0.19"): by_context and is_sparse(variant),
         ("GDN under context parallelism", "0.18"): by_context and gdn_variant(variant),
-        ("Tensor parallelism over more ranks than key-value heads", "0.16"): (
-            groups and groups < fields["tensor_model_parallel_size"]
+        ("Gated attention over more tensor ranks than key-value heads", "0.17"): (
+            sharing and fields.get("attention_output_gate")
         ),
+        ("Attention over more tensor ranks than key-value heads", "0.16"): sharing,
     }
     for (feature, release), is_wanted in wanted.items():
         if is_wanted and not mcore_in(f">={release}"):

@@ -57,6 +57,9 @@ class LocalWorkers(Worker):
     def start(self, steps, shared):
         pass
 
+    def memory(self):
+        return {}
+
 
 @pytest.fixture(scope="module")
 def run_in(demo):

@@ -16,9 +16,10 @@ from support.patches import release_in
 
 pytestmark = [
     pytest.mark.mcore,
-    pytest.mark.layouts,
     pytest.mark.skipif(torch.cuda.is_available(), reason="runs over gloo"),
 ]
+if not any(release_in(f"=={x}.*") for x in ("0.12", "0.16", "0.21")):
+    pytestmark.append(pytest.mark.slow)
 MEGATRON = "actor_rollout_ref.actor.megatron"
 FIELDS = f"{MEGATRON}.override_transformer_config"
 GRPO = "algorithm.adv_estimator=grpo"
@@ -73,7 +74,7 @@ def refusal(name, layout):
     """The release that the error must name, if the installed one lacks the layout."""
     first = {"dsa": "0.19", "gdn": "0.18", "sta": "0.18"}.get(name[:3]) if "cp" in layout else None
     if not first and "tp" in layout and CASES[name][1].get("num_key_value_heads") == 1:
-        first = "0.16"
+        first = "0.17" if name == "gdn" else "0.16"
     return first if first and not release_in(f">={first}") else None
 
 
@@ -125,12 +126,12 @@ def split(single, tmp_path_factory):
     return split
 
 
-def each(names):
+def each(names, refused=False):
     return [
         pytest.param(layout, name, marks=[pytest.mark.slow] * (layout in SLOW))
         for layout in LAYOUTS
         for name in cases_of(layout)
-        if name in names
+        if name in names and bool(refusal(name, layout)) == refused
     ]
 
 
@@ -139,9 +140,6 @@ def test_a_step_equals_the_single_ranks(layout, name, single, split):
     _, expected, alone = single("step", name)
     folder = split(layout) / "step" / name
     seen = torch.load(folder / "seen.pt")
-    if release := refusal(name, layout):
-        assert f"needs megatron-core {release} or later" in seen
-        return
     assert not isinstance(seen, str), seen
     assert_close(state_of(folder / "before"), state_of(alone / "before"), atol=0, rtol=0)
     assert_close(seen, expected, atol=1e-4, rtol=1e-4)
@@ -156,3 +154,9 @@ def test_the_public_functions_equal_the_single_ranks(layout, name, single, split
     assert not isinstance(seen, str), seen
     assert_close(seen, expected, atol=1e-4, rtol=1e-4)
     assert_close(state_of(folder / "after"), state_of(alone / "after"), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("layout", "name"), each(CASES, refused=True))
+def test_a_layout_that_the_release_lacks_names_one_that_has_it(layout, name, split):
+    message = torch.load(split(layout) / "step" / name / "seen.pt")
+    assert f"needs megatron-core {refusal(name, layout)} or later" in message

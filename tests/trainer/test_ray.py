@@ -31,6 +31,7 @@ from support.jobs import (
     train,
     train_command,
     user_environment,
+    with_demo_tokenizer,
 )
 from support.models import oracle, oracle_log_probs, random_sequences
 
@@ -235,19 +236,25 @@ def test_a_job_joins_a_cluster_of_two_nodes(demo, tmp_path):
     settings = ["trainer.device=cpu", "trainer.nnodes=2", "trainer.total_training_steps=1"]
     command = train_command([*demo, *settings, by_tensor], tmp_path)
     (script := tmp_path / "cluster.py").write_text(f"""
-import os, subprocess, sys, time
+import os, subprocess
 from mcore_trainer.workers.cluster import ray_cluster
 with ray_cluster() as cluster:
     import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
     address = ray.get_runtime_context().gcs_address
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--address", address]
-    # The same private home, token and switches as the first node has.
-    subprocess.Popen([*start, "--num-cpus=1"], env=os.environ | {{"HOME": str(cluster.folder)}})
-    while len(ray.nodes()) < 2:
-        time.sleep(0.2)
+    # With the first node's private home, token and switches.
+    os.environ["HOME"], home = str(cluster.folder), os.environ["HOME"]
+    ports = dict(node_manager_port=0, min_worker_port=0, max_worker_port=0)
+    sizes = dict(num_cpus=1, num_gpus=0, object_store_memory=2**27, include_log_monitor=False)
+    second = RayParams(gcs_address=address, dashboard_agent_listen_port=None, **ports, **sizes)
+    node = Node(second, head=False)
+    os.environ["HOME"] = home
+    ray._private.services.wait_for_node(address, node.plasma_store_socket_name)
     os.environ |= {{"RAY_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}}
     subprocess.run({command!r}, check=True)
     assert len({{x["Address"]["NodeID"] for x in ray._private.state.actors().values()}}) == 2
+    node.kill_all_processes(check_alive=False)
 """)
     watched = watch([sys.executable, script])
     assert watched.code == 0
@@ -287,3 +294,18 @@ def test_lora_on_an_fp8_hybrid_from_two_workers_to_peft(demo, checkpoint, tmp_pa
     merged, before = (oracle_log_probs(oracle(x), tokens) for x in (exact, twin))
     assert_close(oracle_log_probs(adapted, tokens), merged, atol=1e-4, rtol=1e-4)
     assert not merged.allclose(before, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_memory_stays_flat_over_200_steps(demo, checkpoint, tmp_path):
+    """Responses end at random, so the packs differ from step to step."""
+    model = with_demo_tokenizer(checkpoint("qwen3_moe"), demo, tmp_path / "model")
+    settings = [f"actor_rollout_ref.model.path={model}", "data.max_response_length=24"]
+    settings += ["data.train_batch_size=32", "actor_rollout_ref.actor.use_kl_loss=true"]
+    settings += ["trainer.total_training_steps=200", "trainer.save_freq=20", "trainer.logger=[]"]
+    rows = train([*demo, *settings, "actor_rollout_ref.actor.optim.lr=1e-5"], tmp_path)
+    for name in ("worker_memory", "driver_memory", "max_memory_allocated", "max_memory_reserved"):
+        early, late = (max(x[f"perf/{name}_gb"] for x in rows[at : at + 50]) for at in (51, 151))
+        print(f"{name}: {early:.4f} GiB in steps 51 to 100, {late:.4f} in 151 to 200")
+        assert late < 1.02 * early

@@ -175,3 +175,35 @@ def test_sampler_and_learner_choose_the_same_keys(name, sizes, dtype, tmp_path, 
     print(f"\nshare of the same keys: {name}, top-k {topk}, {dtype}: {same.float().mean():.5f}")
     near_ties = same.numel() // 100_000  # Scores that differ by less than fp32's rounding.
     assert (~same).sum() <= (same.numel() // 100 if dtype == torch.bfloat16 else near_ties)
+
+
+@pytest.mark.parametrize("name", available("qwen3_moe", "qwen3_5"))
+def test_a_released_cache_comes_back(name, checkpoint, dtype):
+    engine, prompts = Engine(load_model(checkpoint(name), dtype), max_length=64), prompts_of(5, 20)
+    first = engine.generate(prompts, 2, Sampling(20), seed=1)
+    graphs = dict(engine.runner._steppers)
+    engine.release()
+    assert not engine._cache.tokens[0].untyped_storage().nbytes()
+    assert engine.generate(prompts, 2, Sampling(20), seed=1) == first
+    assert engine.generate(prompts, 2, Sampling(20), seed=2) != first
+    if engine._cache.tokens[0].is_cuda:
+        assert engine.runner._steppers == graphs
+
+
+@pytest.mark.gpu
+def test_a_released_cache_serves_an_allocation_that_needs_it(checkpoint):
+    """With a cap on this process's memory, so that others can share the card."""
+    torch.cuda.empty_cache()
+    model, size = load_model(checkpoint("qwen3"), torch.bfloat16), 2**30
+    engine, prompts = Engine(model, max_length=2**13, max_sequences=256), prompts_of(5, 20)
+    first = engine.generate(prompts, 2, Sampling(20), seed=1)
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size / 4) / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.ones(size, dtype=torch.uint8, device="cuda")
+        engine.release()
+        torch.full([size], 255, dtype=torch.uint8, device="cuda")
+        assert engine.generate(prompts, 2, Sampling(20), seed=1) == first
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

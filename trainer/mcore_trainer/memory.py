@@ -98,7 +98,7 @@ class Estimate:
         config, layers = self._config, [x.activations for x in self._layers(role, stage)]
         samples = update.ppo_mini_batch_size * config.rollout.n * self.cp / self._replicas
         share = math.ceil(samples) * self._longest
-        tokens = max(update.ppo_max_token_len_per_gpu, self._longest)
+        tokens = max(update.ppo_max_token_len_per_gpu * self.cp, self._longest)
         if update.ppo_micro_batch_size_per_gpu and not update.use_dynamic_bsz:
             tokens = min(tokens, update.ppo_micro_batch_size_per_gpu * self._longest)
         tokens = min(tokens, share)

@@ -94,7 +94,7 @@ class Run:
                         with self._saving(step - 1, ppo) as folder:
                             workers.save(folder)
                     self._stop.raise_if_made()
-                metrics = self._step(step, ppo, *next(stream), workers.size)
+                metrics = self._step(step, ppo, *next(stream), workers.size) | workers.memory()
                 self._record(step, ppo, workers, metrics, log)
 
     def _step(self, step: int, ppo: PPO, epoch: int, prompts: list[Prompt], size: int) -> Metrics:

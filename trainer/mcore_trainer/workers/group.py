@@ -10,6 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import torch
 
@@ -141,6 +142,13 @@ class WorkerGroup:
 
     def load(self, folder: Path, weights_only: bool = False) -> None:
         self._on_all("load", folder, weights_only)
+
+    def memory(self) -> dict[str, float]:
+        """The largest figures of any worker, and the driver's own."""
+        rows = _or_died([host.memory.remote() for host in self._hosts])
+        sizes = {name: max(row[name] for row in rows) for name in rows[0]}
+        sizes["driver_memory"] = psutil.Process().memory_info().rss / 2**30
+        return {f"perf/{name}_gb": size for name, size in sizes.items()}
 
     def _on_all(self, method: str, *args: Any) -> list[Any]:
         return _or_died([host.call.remote(method, *args) for host in self._hosts])

@@ -10,6 +10,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 import mcore_compat
 import mcore_patches
 
@@ -88,6 +90,17 @@ class Host:
     def take_part(self, method: str, *args: Any) -> None:
         """For a rank whose result another one reports."""
         self.call(method, *args)
+
+    def memory(self) -> dict[str, float]:
+        """In GiB: the peaks on the GPU since the last call, and what the process holds now."""
+        import torch
+
+        sizes = {"worker_memory": psutil.Process().memory_info().rss}
+        if self._device == "cuda":
+            sizes["max_memory_allocated"] = torch.cuda.max_memory_allocated()
+            sizes["max_memory_reserved"] = torch.cuda.max_memory_reserved()
+            torch.cuda.reset_peak_memory_stats()
+        return {name: size / 2**30 for name, size in sizes.items()}
 
     def sees(self, path: str) -> bool:
         return Path(path).exists()

@@ -112,7 +112,8 @@ class Learner:
     def _split(self, batch: Batch) -> list[_MicroBatch]:
         config, model = self._config, self.model
         max_count = None if config.use_dynamic_bsz else config.ppo_micro_batch_size_per_gpu
-        runs = runs_within(batch.lengths.tolist(), config.ppo_max_token_len_per_gpu, max_count)
+        budget = config.ppo_max_token_len_per_gpu * model.config.context_parallel_size
+        runs = runs_within(batch.lengths.tolist(), budget, max_count)
         # Ranks that share experts must make equally many passes, and every rank at least one.
         (count,) = largest([len(runs) or 1], mcore_compat.process_groups().ep)
         parts = [*map(batch.select, runs), *[batch.blank()] * (count - len(runs))]

@@ -67,9 +67,7 @@ def run_in(demo):
         settings = [*demo, *SETTINGS, *overrides, f"trainer.default_local_dir={folder}"]
         job = Job(read_config(DEMO / "config.yaml", settings))
         with closing(job.rewards), job.folder.claim() as lock:
-            run, workers = Run(job, lock), LocalWorkers(job.config, job.steps)
-            run._prepare(workers)
-            run._train(workers)
+            Run(job, lock).attempt(LocalWorkers(job.config, job.steps))
         return folder
 
     return run_in
@@ -149,7 +147,7 @@ def test_an_earlier_checkpoint_can_be_chosen_and_later_ones_are_kept(unbroken, r
     assert steps_in(folder / "earlier_1") == [4, 5]
     assert results(folder / "earlier_1") == results(unbroken)
     elsewhere = run_in(tmp_path / "elsewhere", *chosen)
-    assert results(elsewhere) == results(unbroken)[4:]
+    assert results(elsewhere) == results(unbroken)[3:]
 
 
 def test_starting_afresh_overwrites_nothing(unbroken, run_in, tmp_path):
@@ -163,6 +161,24 @@ def test_changed_settings_and_data_are_reported(cut_at, run_in, caplog):
     run_in(cut_at(4), f"{ACTOR}.optim.lr=0.5", "data.train_max_samples=25")
     assert f"{ACTOR}.optim.lr: 0.001 -> 0.5" in caplog.text
     assert "the prompts' checksum" in caplog.text
+
+
+def test_the_data_goes_on_where_it_was_with_another_batch_size(cut_at, run_in):
+    folder = run_in(cut_at(2), "data.train_batch_size=4")
+    assert [row["training/epoch"] for row in read_metrics(folder)[1:]] == [0, 0, 0, 0, 1]
+
+
+def test_a_step_that_was_saved_but_not_logged_gets_its_row(cut_at, run_in, unbroken):
+    rows = (metrics := (folder := cut_at(4)) / "metrics.jsonl").read_text().splitlines(True)
+    metrics.write_text("".join(rows[:4]) + rows[4][:20])
+    assert_same_end(run_in(folder), unbroken)
+
+
+def test_a_checkpoint_may_be_a_link(cut_at, run_in, unbroken, tmp_path):
+    newest = (folder := cut_at(3)) / "global_step_3"
+    newest.symlink_to(newest.rename(tmp_path / "larger_disk"))
+    assert_same_end(run_in(folder), unbroken)
+    assert steps_in(folder) == [1, 2, 3, 4, 5]
 
 
 def test_a_damaged_optimizer_offers_a_weights_only_resume(cut_at, run_in, unbroken):
@@ -220,14 +236,15 @@ def test_old_checkpoints_go_only_when_the_new_one_is_whole(cut_at, run_in, unbro
     assert steps_in(folder) == [5]
 
 
-def test_a_failing_validation_does_not_cost_the_checkpoint(run_in, tmp_path):
+@pytest.mark.parametrize(("calls", "saved"), [(64, 2), (80, 2), (110, 3)], ids=["val", "3", "4"])
+def test_a_failing_reward_costs_no_finished_step(calls, saved, run_in, tmp_path):
     (reward := tmp_path / "reward.py").write_text(
-        "calls = iter(range(2 * 32))\ndef compute_score(**_): return next(calls) % 2"
+        f"calls = iter(range({calls}))\ndef compute_score(**_): return next(calls) % 2"
     )
     settings = f"reward.custom_reward_function.path={reward}", "trainer.val_before_train=false"
     with pytest.raises(InputError, match="StopIteration"):
-        run_in(tmp_path, *settings)
-    assert RunFolder(tmp_path).newest().progress.step == 2
+        run_in(tmp_path, *settings, "trainer.save_freq=-1")
+    assert steps_in(tmp_path) == [saved] == [RunFolder(tmp_path).newest().progress.step]
 
 
 def test_gradients_that_are_not_finite_never_reach_the_weights(demo):
@@ -235,8 +252,9 @@ def test_gradients_that_are_not_finite_never_reach_the_weights(demo):
     actor = worker.learners["actor"].model
     before = {name: x.clone() for name, x in actor.weights().items()}
     actor.decoder.final_layernorm.weight.register_hook(lambda grad: grad * torch.inf)
-    with pytest.raises(FloatingPointError, match="not finite; no update was made"):
-        ppo.step(2, job.prompts[:8])
+    assert [ppo.step(x, job.prompts[:8])["actor/skipped_updates"] for x in (2, 3)] == [1, 1]
+    with pytest.raises(JobError, match=r"not finite; no update was made\. That is 5 updates"):
+        ppo.step(4, job.prompts[:8])
     assert_close(actor.weights(), before, **EXACT)
 
 

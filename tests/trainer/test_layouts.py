@@ -44,6 +44,7 @@ LAYOUTS = {
 }
 SLOW = {"tp_ep", "tp_cp", "pp_dp", "cp_ep_dp"}
 FOUR_LAYERS = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+FOUR_LAYERS |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 # Each case: its tiny model, changes to that, and settings. The vocabulary of 97 needs padding.
 CASES = {
     "tied": ("qwen2", {}, OFFLOAD),

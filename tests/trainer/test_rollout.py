@@ -187,23 +187,20 @@ def test_a_released_cache_comes_back(name, checkpoint, dtype):
     assert engine.generate(prompts, 2, Sampling(20), seed=1) == first
     assert engine.generate(prompts, 2, Sampling(20), seed=2) != first
     if engine._cache.tokens[0].is_cuda:
-        assert engine.runner._steppers == graphs
+        engine.release()
+        engine._cache._address = 0  # As if it came back elsewhere.
+        assert engine.generate(prompts, 2, Sampling(20), seed=1) == first
+        assert not set(graphs.values()) & set(engine.runner._steppers.values())
 
 
 @pytest.mark.gpu
-def test_a_released_cache_serves_an_allocation_that_needs_it(checkpoint):
-    """With a cap on this process's memory, so that others can share the card."""
-    torch.cuda.empty_cache()
-    model, size = load_model(checkpoint("qwen3"), torch.bfloat16), 2**30
-    engine, prompts = Engine(model, max_length=2**13, max_sequences=256), prompts_of(5, 20)
+def test_a_released_cache_goes_back_to_the_card(checkpoint):
+    model, prompts = load_model(checkpoint("qwen3"), torch.bfloat16), prompts_of(5, 20)
+    engine = Engine(model, max_length=2**13, max_sequences=256)
     first = engine.generate(prompts, 2, Sampling(20), seed=1)
-    total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size / 4) / total)
-    try:
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.ones(size, dtype=torch.uint8, device="cuda")
-        engine.release()
-        torch.full([size], 255, dtype=torch.uint8, device="cuda")
-        assert engine.generate(prompts, 2, Sampling(20), seed=1) == first
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    held = torch.cuda.memory_reserved()
+    engine.release()
+    assert held - torch.cuda.memory_reserved() >= 2**30
+    in_its_place = torch.full([2**30], 255, dtype=torch.uint8, device="cuda")
+    assert engine.generate(prompts, 2, Sampling(20), seed=1) == first
+    assert in_its_place.min() == 255

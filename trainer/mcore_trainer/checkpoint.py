@@ -18,9 +18,14 @@ MANIFEST = "checkpoint.json"
 
 @dataclass(frozen=True)
 class Progress:
-    """The driver's part. The data position and all random numbers follow from `step`."""
+    """The driver's part. All random numbers follow from `step`."""
 
     step: int
+    epoch: int = 0
+    prompts_taken: int = 0
+    """In that epoch."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Of that step, which may not have been logged yet."""
     ppo: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     """By key, for telling what a resumed job does differently."""

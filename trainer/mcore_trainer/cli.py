@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"{missing[0]} is missing; install mcore-compat with its trainer extra."
             )
         args.run(args)
-    except (InputError, JobError) as error:
+    except (InputError, JobError, OSError) as error:
         print(f"mcore-trainer: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except Interrupted as interruption:

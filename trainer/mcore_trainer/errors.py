@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Something that the user supplied cannot be used. The message says what, and where."""
 
 
+class RewardError(InputError):
+    """The reward function gave no score."""
+
+
 class JobError(RuntimeError):
     """A job that started well cannot go on. The message says why, and what to do."""
 

@@ -49,22 +49,22 @@ class _Run:
     resumed_at: int | None
 
 
-def _length_up_to(path: Path, step: int) -> int:
-    """The bytes that the whole rows up to this step take."""
-    length = 0
-    with path.open("rb") as file, suppress(ValueError):
-        for line in file:
-            if not line.endswith(b"\n") or json.loads(line)[_STEP] > step:
-                break
-            length += len(line)
-    return length
+def _rows(path: Path) -> Iterator[tuple[int, int]]:
+    """The step and the bytes of each whole row."""
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        yield from ((json.loads(x)[_STEP], len(x)) for x in file if x.endswith(b"\n"))
+
+
+def last_logged_step(folder: Path) -> int:
+    return max((step for step, _ in _rows(folder / METRICS)), default=0)
 
 
 @contextmanager
 def _file(run: _Run) -> Iterator[_Sink]:
     path = run.folder / METRICS
     with path.open("a", encoding="utf-8", buffering=1) as file:
-        file.truncate(0 if run.resumed_at is None else _length_up_to(path, run.resumed_at))
+        last = -1 if run.resumed_at is None else run.resumed_at
+        file.truncate(sum(size for step, size in _rows(path) if step <= last))
         yield lambda _, metrics, __: print(json_line(metrics), end="", file=file)
 
 

@@ -1,23 +1,22 @@
-"""A job's loop: from where it resumes, through steps, saves and restarts, to its end."""
+"""Where a job starts, and where it starts again after a worker has died."""
 
 from __future__ import annotations
 
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .checkpoint import Checkpoint, Progress
 from .config.reading import flatten
-from .data import Prompt, batches
-from .errors import InputError, JobError, WorkerDied
-from .loggers import Log, open_loggers
-from .metrics import Metrics, timed
-from .ppo import PPO
+from .errors import WorkerDied
+from .loggers import last_logged_step
+from .loop import Loop
 from .run_folder import find_checkpoint
-from .signals import Interrupted, StopRequest
+from .signals import StopRequest
 
 if TYPE_CHECKING:
     from .train import Job
@@ -46,6 +45,11 @@ class Run:
             self.start.check_resumable()
             _report_changes(self.start.progress.settings, self._settings)
 
+    @property
+    def is_finished(self) -> bool:
+        step = self.start.progress.step if self.start else 0
+        return min(step, last_logged_step(self._job.folder.path)) >= self._job.steps
+
     def finish(self, cluster: Cluster) -> None:
         from .workers.group import WorkerGroup
         from .workers.placement import Plan
@@ -53,89 +57,34 @@ class Run:
         config, limit = self._job.config, self._trainer.max_restarts
         plan, restarts = Plan.of(config), 0
         while True:
-            start = self.start
             try:
                 with closing(WorkerGroup(cluster, plan, config)) as workers:
-                    self._prepare(workers)
-                    return self._train(workers)
+                    return self.attempt(workers)
             except WorkerDied as error:
                 self._stop.raise_if_made()  # The workers got the signal too.
-                restarts = 1 + (restarts if self.start is start else 0)
-                if restarts > limit:
+                newest = self._job.folder.newest() if self._begun else None
+                if newest and newest.progress.step > (
+                    self.start.progress.step if self.start else 0
+                ):
+                    self.start, self._weights_only, restarts = newest, False, 0
+                if (restarts := restarts + 1) > limit:
                     raise WorkerDied(
                         f"A worker died, and trainer.max_restarts={limit} allows no further "
                         f"restart without a new checkpoint. {error}"
                     ) from error
                 logger.error("A worker died; restart %d of %d. %s", restarts, limit, error)
 
-    def _prepare(self, workers: WorkerGroup) -> None:
-        workers.start(self._job.steps, self._shared)
+    def attempt(self, workers: WorkerGroup) -> None:
+        job, progress = self._job, self.start.progress if self.start else Progress(0)
+        workers.start(job.steps, self._shared)
         if self.start:
             workers.load(self.start.path, self._weights_only)
             what = "the weights, with a new optimizer," if self._weights_only else "the run"
             logger.warning("Resumed %s from %s", what, self.start.path)
         if not self._begun:  # Only now, so that a job that cannot start changes no file.
-            self._job.folder.begin(self._job.config, workers.report, self.start)
+            job.folder.begin(job.config, workers.report, self.start)
             self._begun = True
-
-    def _train(self, workers: WorkerGroup) -> None:
-        job, config = self._job, self._job.config
-        ppo = PPO(config, workers, job.rewards, job.tokenizer, job.stop_tokens)
-        done = self._saved_step()
-        if self.start:
-            ppo.restore(self.start.progress.ppo)
-        stream = batches(job.prompts, config.data, config.data_seed, done)
-        with open_loggers(job.folder.path, config, job.steps, done or None) as log, self._stop:
-            if job.held_out and self._trainer.val_before_train and not done:
-                log(0, ppo.validate(job.held_out), ppo.take_generations())
-            for step in range(done + 1, job.steps + 1):
-                if self._stop.number:
-                    if self._saved_step() < step - 1:
-                        with self._saving(step - 1, ppo) as folder:
-                            workers.save(folder)
-                    self._stop.raise_if_made()
-                metrics = self._step(step, ppo, *next(stream), workers.size) | workers.memory()
-                self._record(step, ppo, workers, metrics, log)
-
-    def _step(self, step: int, ppo: PPO, epoch: int, prompts: list[Prompt], size: int) -> Metrics:
-        metrics: Metrics = {"training/epoch": epoch}
-        with timed(metrics, "step"):
-            metrics |= ppo.step(step, prompts)
-        seconds = metrics["perf/time_per_step"] = metrics["timing_s/step"]
-        metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / seconds / size
-        return metrics
-
-    def _record(
-        self, step: int, ppo: PPO, workers: WorkerGroup, metrics: Metrics, log: Log
-    ) -> None:
-        """The step is logged before its checkpoint counts, so a resumed run lacks no row."""
-        with ExitStack() as stack:
-            if self._is_due(step, self._trainer.save_freq):
-                with timed(metrics, "save_checkpoint"):
-                    workers.save(stack.enter_context(self._saving(step, ppo)))
-            failure = None
-            if self._job.held_out and self._is_due(step, self._trainer.test_freq):
-                try:
-                    with timed(metrics, "testing"):
-                        metrics |= ppo.validate(self._job.held_out)
-                except (InputError, JobError, Interrupted) as error:
-                    failure = error  # It must not cost the checkpoint.
-            log(step, metrics, ppo.take_generations())
-        if failure:
-            raise failure
-
-    @contextmanager
-    def _saving(self, step: int, ppo: PPO) -> Iterator[Path]:
-        folder, keep = self._job.folder, self._trainer.max_actor_ckpt_to_keep
-        with folder.saving(Progress(step, ppo.state(), self._settings), keep) as staging:
-            yield staging
-        self.start, self._weights_only = folder.newest(), False
-
-    def _saved_step(self) -> int:
-        return self.start.progress.step if self.start else 0
-
-    def _is_due(self, step: int, frequency: int) -> bool:
-        return step == self._job.steps or (frequency > 0 and step % frequency == 0)
+        Loop(job, workers, replace(progress, settings=self._settings), self._stop).run()
 
 
 def _settings(job: Job) -> dict[str, Any]:
@@ -145,7 +94,11 @@ def _settings(job: Job) -> dict[str, Any]:
     for prompt in job.prompts:
         digest = zlib.crc32(prompt.ids, digest)
     settings = dict(flatten("", job.config.model_dump(mode="json", exclude=left_out)))
-    return settings | {"the prompts' checksum": digest}
+    return settings | {
+        "trainer.critic_warmup": job.config.trainer.critic_warmup,
+        "the steps that the learning rate's schedule spans": job.steps,
+        "the prompts' checksum": digest,
+    }
 
 
 def _report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

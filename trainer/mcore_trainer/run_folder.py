@@ -60,11 +60,16 @@ class RunFolder:
             return None
         with reading(pointer):
             step = int(pointer.read_text())
-        return Checkpoint(self.path / f"{_STEP}{step}")
+        if step not in (steps := self._steps()):
+            raise InputError(
+                f"{pointer} names step {step}, but there are checkpoints only of {list(steps)}. "
+                "Write one of those there, or set trainer.resume_mode=disable."
+            )
+        return Checkpoint(steps[step])
 
     def begin(self, config: Config, report: dict[str, Any], start: Checkpoint | None) -> None:
         """Record the config and the workers' versions, and move aside what would be overwritten."""
-        if start and start.path.resolve().parent == self.path.resolve():
+        if start and start.path.parent.resolve() == self.path.resolve():
             earlier = [path for step, path in self._steps().items() if step > start.progress.step]
             self._point_to(start.progress.step)
             copied = [*self.path.glob(METRICS)]

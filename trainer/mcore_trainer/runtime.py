@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from .errors import InputError
 
 # Left alone, gloo and NCCL listen on the machine's outward address even for a single rank.
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+_PATIENCE = timedelta(minutes=30)  # As in mcore's groups. Ranks also wait for each other's disks.
 
 _device: torch.device | None = None
 
@@ -58,7 +61,9 @@ def initialize(
 def join_ranks(device_type: str, store: dist.Store | None, rank: int, world_size: int) -> None:
     """Start `torch.distributed`. With no store, the ranks meet where torchrun's variables say."""
     backend = "nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=_PATIENCE
+    )
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 

@@ -54,8 +54,8 @@ class Job:
     def run(self) -> None:
         with closing(self.rewards), self.folder.claim() as lock:
             run = Run(self, lock)
-            if run.start and run.start.progress.step >= self.steps:
-                logger.info("Nothing is left to train: %s is at the last step.", run.start.path)
+            if run.is_finished:
+                logger.info("Nothing is left to train: %s is at the last step.", self.folder.path)
                 return
             with ray_cluster() as cluster:
                 run.finish(cluster)

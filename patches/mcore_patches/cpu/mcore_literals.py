@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..engine import Edits
 
@@ -34,8 +35,35 @@ class _DeviceType(type):
         return torch.device("cpu") if is_cuda else torch.device(*args, **kwargs)
 
 
+class _Distributed(ModuleType):
+    """Unlike NCCL, gloo gathers and scatters only tensors of one size."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist, name)
+
+    @staticmethod
+    def all_gather(
+        outputs: list[torch.Tensor], own: torch.Tensor, *args: Any, **options: Any
+    ) -> Any:
+        if len({x.shape for x in outputs}) == 1:
+            return dist.all_gather(outputs, own, *args, **options)
+        outputs[dist.get_rank(options["group"])].copy_(own)
+        for rank, output in enumerate(outputs):
+            dist.broadcast(output, group_src=rank, **options)
+        return None
+
+    @staticmethod
+    def reduce_scatter(own: torch.Tensor, inputs: list[torch.Tensor], **options: Any) -> Any:
+        if len({x.shape for x in inputs}) == 1:
+            return dist.reduce_scatter(own, inputs, **options)
+        dist.all_reduce(total := torch.cat(inputs), **options)
+        own.copy_(total.split([len(x) for x in inputs])[dist.get_rank(options["group"])])
+        return None
+
+
 class _Torch(ModuleType):
     device = _DeviceType("device", (), {})
+    distributed = _Distributed("torch.distributed")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

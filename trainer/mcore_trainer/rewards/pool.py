@@ -16,7 +16,7 @@ from typing import Any
 
 from ..config.schema import Reward
 from ..data import Prompt
-from ..errors import InputError
+from ..errors import InputError, RewardError
 from . import builtin, process
 from .process import LOADING, Call, Result
 
@@ -117,7 +117,7 @@ class Rewards:
                 child.send(message, numbers)
             for number, outcome in self._outcomes(timeout):
                 if isinstance(outcome, str):
-                    raise InputError(f"{subject(number)} {outcome}")
+                    raise RewardError(f"{subject(number)} {outcome}")
                 results[number] = outcome
         except BaseException:
             self.close()  # Or else answers to this batch would be taken for the next one's.

@@ -11,6 +11,7 @@ import torch
 
 Row = tuple[tuple[int, ...], torch.dtype]
 _ALIGNMENT = 512
+_HEADROOM = 2**31  # For the pool of the CUDA graphs.
 
 
 def row_bytes(rows: Sequence[Row]) -> int:
@@ -20,8 +21,8 @@ def row_bytes(rows: Sequence[Row]) -> int:
 class Cache:
     """Tensors of the given shapes, for `tokens` and for `sequences`, in one block of memory.
 
-    On a GPU the block has a pool of its own. Once released, it serves any allocation that would
-    otherwise fail, and it is likely to come back at the address that the CUDA graphs know.
+    On a GPU the block has a pool of its own. So it goes back to the driver alone, and is likely to
+    return at the address that the CUDA graphs know.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class Cache:
         sizes = [row_bytes([row]) for row in rows]
         ends = list(accumulate(size + -size % _ALIGNMENT for size in sizes))
         self._size = ends[-1]
-        self._pool = torch.cuda.MemPool(use_on_oom=True) if device.type == "cuda" else None
+        self._pool: torch.cuda.MemPool | None = None
         self._block = torch.empty(0, dtype=torch.uint8, device=device)
         self._address = 0
         self._allocate()
@@ -39,6 +40,7 @@ class Cache:
         pieces = zip(self._block.tensor_split(ends[:-1]), sizes, rows, strict=True)
         tensors = [x[:size].view(dtype).view(shape) for x, size, (shape, dtype) in pieces]
         self.tokens, self.sequences = tensors[: len(tokens)], tensors[len(tokens) :]
+        self.release()
 
     def acquire(self) -> bool:
         """Make the tensors usable, and zero. Returns whether they have moved since last time."""
@@ -49,8 +51,14 @@ class Cache:
 
     def release(self) -> None:
         self._block.untyped_storage().resize_(0)
+        self._pool = None
 
     def _allocate(self) -> None:
-        if not (storage := self._block.untyped_storage()).nbytes():
-            with torch.cuda.use_mem_pool(self._pool) if self._pool else nullcontext():
-                storage.resize_(self._size)
+        if (storage := self._block.untyped_storage()).nbytes():
+            return
+        if self._block.is_cuda:
+            if torch.cuda.mem_get_info()[0] < self._size + _HEADROOM:
+                torch.cuda.empty_cache()  # Inside a pool, torch would not think of it.
+            self._pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(self._pool) if self._pool else nullcontext():
+            storage.resize_(self._size)

@@ -55,6 +55,11 @@ def _results(calls: list[Any]) -> list[Any]:
         for call in ray.wait(calls, num_returns=len(calls), timeout=_GRACE_S)[0]:
             with suppress(ray.exceptions.RayTaskError):
                 ray.get(call)
+        by_gloo = "gloo/transport" in str(error.cause)  # It has no class for its errors.
+        if by_gloo or isinstance(
+            error.cause, (torch.distributed.DistError, torch.AcceleratorError)
+        ):
+            raise WorkerDied(str(error)) from error
         raise
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,12 +15,16 @@ from mcore_compat.collectives import largest
 
 from ..batch import Batch, Fields, join
 from ..config.schema import Offload, Update
+from ..errors import JobError
 from ..models.model import Model
 from ..models.scoring import Scoring
 from ..spans import runs_within
 from .offload import Offloaded, storage_id
 from .state import load_state, save_state
 
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPPED = 4
 Head = Callable[[Scoring, torch.Tensor, Fields], Fields]
 """From a micro-batch, its hidden states and its fields to values for each response token."""
 
@@ -43,6 +48,7 @@ class Learner:
     ) -> None:
         self.model = model
         self._config = config
+        self._skipped = 0
         self._module: torch.nn.Module = model
         if total_steps is not None:
             optim = config.optim
@@ -82,7 +88,20 @@ class Learner:
         with self._weights.present(), self._gradients.present():
             terms = self._run(batch, head, backward=True)
             with self._state.present():
-                return terms, {"lr": self.optimizer.lr, "grad_norm": self.optimizer.step()}
+                return terms, {"lr": self.optimizer.lr, **self._step()}
+
+    def _step(self) -> dict[str, float]:
+        """As in verl, one bad batch does not end a run."""
+        try:
+            norm = self.optimizer.step()
+        except FloatingPointError as error:
+            self._skipped += 1
+            if self._skipped > _MOST_SKIPPED:
+                raise JobError(f"{error} That is {self._skipped} updates in a row.") from error
+            logger.warning("%s", error)
+            return {"skipped_updates": 1.0}
+        self._skipped = 0
+        return {"grad_norm": norm, "skipped_updates": 0.0}
 
     def save(self, folder: Path) -> None:
         with self._weights.present(changes=False), self._state.present(changes=False):
@@ -107,6 +126,7 @@ class Learner:
             finish,
             forward_only=not backward,
         )
+        self.model.set_input_tensor(None)  # It would keep the last micro-batch.
         return {name: values.cpu() for name, values in join(results).items()} if results else {}
 
     def _split(self, batch: Batch) -> list[_MicroBatch]:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
+_PIECE = 2**26  # Pinned memory comes in powers of two, so a large block would waste much.
+
 
 class Offloaded:
     """Moves whole storages, so views of them stay valid. `scratch` comes back as zeros."""
@@ -14,17 +16,19 @@ class Offloaded:
     def __init__(
         self, tensors: Iterable[torch.Tensor], scratch: Iterable[torch.Tensor] = ()
     ) -> None:
+        kept, self._scratch = _storages(tensors), _storages(scratch)
+        self._blocks = [(x.untyped_storage(), len(x)) for x in (*kept, *self._scratch)]
         self._kept = [
-            (x, torch.empty(len(x), dtype=torch.uint8, pin_memory=x.is_cuda))
-            for x in _storages(tensors)
+            (piece, torch.empty(len(piece), dtype=torch.uint8, pin_memory=piece.is_cuda))
+            for block in kept
+            for piece in block.split(_PIECE)
         ]
-        self._scratch = _storages(scratch)
         self._move_out(changed=True)
 
     @contextmanager
     def present(self, *, changes: bool = True) -> Iterator[None]:
-        for block in (*self._scratch, *(block for block, _ in self._kept)):
-            block.untyped_storage().resize_(len(block))
+        for storage, size in self._blocks:
+            storage.resize_(size)
         for block, copy in self._kept:
             block.copy_(copy, non_blocking=True)
         for block in self._scratch:
@@ -37,8 +41,8 @@ class Offloaded:
     def _move_out(self, changed: bool) -> None:
         for block, copy in self._kept if changed else ():
             copy.copy_(block, non_blocking=True)  # The stream keeps these in order.
-        for block in (*self._scratch, *(block for block, _ in self._kept)):
-            block.untyped_storage().resize_(0)
+        for storage, _ in self._blocks:
+            storage.resize_(0)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -29,6 +29,7 @@ from ..runtime import current_device
 from .learner import Head, Learner
 
 _ROLLOUT_SETTINGS = "Lower actor_rollout_ref.rollout.gpu_memory_utilization or max_num_seqs."
+_TRANSFER_SETTINGS = "Leave actor_rollout_ref.rollout.free_cache_engine on, or use more GPUs."
 
 
 class Place(NamedTuple):
@@ -117,13 +118,16 @@ class Worker:
         self.learners[role].optimizer.advance_schedule()
 
     def save(self, folder: Path) -> None:
-        save(self.learners["actor"].model, folder / ACTOR_MODEL, quantize=False)
-        for role in self._trained_roles():
-            self.learners[role].save(folder / role)
+        torch.cuda.empty_cache()  # NCCL allocates beside torch when a group is first used.
+        with out_of_memory("saving", _TRANSFER_SETTINGS):
+            save(self.learners["actor"].model, folder / ACTOR_MODEL, quantize=False)
+            for role in self._trained_roles():
+                self.learners[role].save(folder / role)
 
     def load(self, folder: Path, weights_only: bool = False) -> None:
-        for role in self._trained_roles():
-            self.learners[role].load(folder / role, weights_only=weights_only)
+        with out_of_memory("resuming", _TRANSFER_SETTINGS):
+            for role in self._trained_roles():
+                self.learners[role].load(folder / role, weights_only=weights_only)
 
     def _trained_roles(self) -> list[str]:
         return [role for role in self.learners if role != "ref"]

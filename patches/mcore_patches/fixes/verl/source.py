@@ -1,6 +1,7 @@
 """verl's modules."""
 
 PATCH = "verl.models.mcore.patch"
+BRIDGE = "verl.models.mcore.mbridge"
 MTP = "verl.models.mcore.mtp_patch"
 REPLAY = "verl.utils.megatron.router_replay_patch"
 UTILS = "verl.utils.megatron_utils"

@@ -13,7 +13,7 @@ from ...engine import Edits, Gate, Patch
 from .source import UTILS, upstream
 
 _WRAPPERS = "ALL_MODULE_WRAPPER_CLASSNAMES"
-_ADAPTER = "megatron.core.distributed.fsdp.mcore_fsdp_adapter"
+ADAPTER = "megatron.core.distributed.fsdp.mcore_fsdp_adapter"
 
 
 def _unwrap(
@@ -26,13 +26,20 @@ def _lists_a_function(module: ModuleType) -> bool:
     return not all(isinstance(x, type) for x in getattr(module, _WRAPPERS, ()))
 
 
-def _install(module: ModuleType, edits: Edits) -> None:
-    adapter = import_module(_ADAPTER)
+def wrapper_class(adapter: ModuleType) -> type:
+    """Calling it builds what the function builds, and both results are its instances."""
     factory = adapter.FullyShardedDataParallel
-    # Calling it builds what the function builds, and both results are its instances.
-    either: Any = ABCMeta(factory.__name__, (), {"__new__": lambda _, *a, **k: factory(*a, **k)})
+    if isinstance(factory, type):
+        return factory
+    either = ABCMeta(factory.__name__, (), {"__new__": lambda _, *a, **k: factory(*a, **k)})
     either.register(adapter.FullyShardedDataParallelV1)
     either.register(adapter.FullyShardedDataParallelV2)
+    return either
+
+
+def _install(module: ModuleType, edits: Edits) -> None:
+    adapter = import_module(ADAPTER)
+    factory, either = adapter.FullyShardedDataParallel, wrapper_class(adapter)
     edits.set(adapter, factory.__name__, either)  # verl's training hooks import it at each call.
     wrappers = tuple(either if x is factory else x for x in getattr(module, _WRAPPERS))
     edits.wrap(module, "unwrap_model", partial(_unwrap, wrappers))

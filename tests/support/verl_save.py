@@ -10,6 +10,7 @@ import mcore_trainer
 mcore_trainer.initialize()
 
 from megatron.core.models.gpt import GPTModel  # noqa: E402
+from transformers import LlamaConfig  # noqa: E402
 from verl.trainer.config import CheckpointConfig  # noqa: E402
 from verl.utils.checkpoint.megatron_checkpoint_manager import MegatronCheckpointManager  # noqa: E402
 
@@ -32,6 +33,8 @@ def build():
         checkpoint_config=CheckpointConfig(async_save=True, **contents),
         transformer_config=config,
         role="actor",
+        hf_config=LlamaConfig(),
+        arch="LlamaForCausalLM",
         model=[model],
         param_dtype=torch.float32,
         share_embeddings_and_output_weights=False,
@@ -40,8 +43,6 @@ def build():
         **dict.fromkeys(
             [
                 "model_config",
-                "arch",
-                "hf_config",
                 "processing_class",
                 "optimizer",
                 "optimizer_scheduler",

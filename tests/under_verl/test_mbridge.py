@@ -11,14 +11,16 @@ from mcore_trainer import load_model
 from support.models import YARN, tiny_config
 from support.patches import assert_needed, release_in, skipping
 
-pytestmark = pytest.mark.mcore
-BRIDGE = "verl.models.mcore.mbridge"
+pytestmark = [
+    pytest.mark.mcore,
+    pytest.mark.skipif(release_in("<0.13"), reason="on 0.12, importing mbridge needs TE"),
+]
 
 
 @pytest.fixture
 def bridges():
     with skipping(""):
-        yield import_module(BRIDGE).AutoBridge
+        yield import_module("verl.models.mcore.mbridge").AutoBridge
 
 
 def test_mbridge_imports_and_unwraps(bridges, checkpoint):

@@ -1,6 +1,7 @@
 """Real verl on top of the drop-in import. Ray is imported here, but never started."""
 
 import gc
+import math
 import subprocess
 import sys
 from importlib import import_module
@@ -42,8 +43,8 @@ def script(name, *arguments, skip=""):
 
 def test_the_megatron_engine_imports():
     assert import_module("verl.workers.engine").MegatronEngine is not None
-    writer_patch = lambda: patch.apply_patch_megatron_v012_with_torch_v28_v29()  # noqa: E731
-    assert_needed("verl_import", writer_patch, ModuleNotFoundError, "async_utils")
+    (name,) = [x for x in vars(patch) if x.startswith("apply_patch_megatron_v012")]
+    assert_needed("verl_import", lambda: vars(patch)[name](), ModuleNotFoundError, "async_utils")
 
 
 def test_models_can_be_unwrapped():
@@ -72,9 +73,9 @@ def through_verl(model, sequences):
     def score(logits, label):
         return {"scores": logits.log_softmax(-1).gather(-1, label[..., None]).squeeze(-1)}
 
-    output = model_forward.gptmodel_forward_model_engine(
-        model, tokens, {}, score, {"label": tokens}
-    )
+    forward = getattr(model_forward, "gptmodel_forward_model_engine", None)
+    forward = forward or model_forward.gptmodel_forward_no_padding  # Its name in verl 0.7.1.
+    output = forward(model, tokens, {}, score, {"label": tokens})
     return torch.cat([x[:-1] for x in output["scores"].unbind()])
 
 
@@ -185,6 +186,8 @@ def test_mtp_trains_through_verls_patches():
         assert_close(logits, model(tokens, positions, None))
         (logits.sum() * 0).backward()  # Only the MTP loss is left.
         assert model.mtp.layers[0].eh_proj.weight.grad.any()
+        logged = import_module("verl.utils.megatron_utils").get_megatron_mtp_loss(1)
+        assert logged["mtp_losses/mtp_1_loss"] == pytest.approx(math.log(50), rel=0.05)  # Chance.
         # Token 0 occurs only in MTP's shifted input, which verl cuts from the graph.
         assert not model.embedding.word_embeddings.weight.grad[0].any()
 

@@ -15,24 +15,24 @@ from mcore_compat.probes import takes
 from ...engine import Edits, Gate, Patch
 from ..temporary import temporarily
 from .source import BRIDGE, PATCH, upstream
-from .unwrap import ADAPTER, wrapper_class
+from .unwrap import ADAPTER, FSDP, wrapper_class
 
-_FSDP, _WRAPPER = "megatron.core.distributed.fsdp", "FullyShardedDataParallel"
+_WRAPPER = "FullyShardedDataParallel"
 _BEFORE_IMPORT = "apply_patch_mbridge"
 _UTIL = "mbridge.core.util"
 _LENGTH = "max_position_embeddings"
 
 
 def _wrapper_is_no_class(module: ModuleType) -> bool:
-    if not (hasattr(module, _BEFORE_IMPORT) and find_spec(_FSDP)):
+    if not (hasattr(module, _BEFORE_IMPORT) and find_spec(FSDP)):
         return False
-    return not isinstance(getattr(import_module(_FSDP), _WRAPPER, None), type)
+    return not isinstance(getattr(import_module(FSDP), _WRAPPER, None), type)
 
 
 def _install_import(module: ModuleType, edits: Edits) -> None:
     @cache
     def export() -> None:
-        edits.set(import_module(_FSDP), _WRAPPER, wrapper_class(import_module(ADAPTER)))
+        edits.set(import_module(FSDP), _WRAPPER, wrapper_class(import_module(ADAPTER)))
 
     def prepare(stock: Callable[[], None]) -> None:
         stock()
@@ -116,7 +116,7 @@ PATCHES = (
     _fix(
         "verl_mbridge_rope",
         BRIDGE,
-        Gate(">=0.12", _rope_has_moved),
+        Gate(">=0.13", _rope_has_moved),
         "mbridge looks for DeepSeek's RoPE settings where transformers 5 no longer has them.",
         _install_rope,
     ),

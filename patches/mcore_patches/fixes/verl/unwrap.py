@@ -6,6 +6,7 @@ from abc import ABCMeta
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +14,8 @@ from ...engine import Edits, Gate, Patch
 from .source import UTILS, upstream
 
 _WRAPPERS = "ALL_MODULE_WRAPPER_CLASSNAMES"
-ADAPTER = "megatron.core.distributed.fsdp.mcore_fsdp_adapter"
+FSDP = "megatron.core.distributed.fsdp"
+ADAPTER = f"{FSDP}.mcore_fsdp_adapter"
 
 
 def _unwrap(
@@ -22,8 +24,10 @@ def _unwrap(
     return stock(model, module_instances or wrappers)
 
 
-def _lists_a_function(module: ModuleType) -> bool:
-    return not all(isinstance(x, type) for x in getattr(module, _WRAPPERS, ()))
+def _is_a_function(module: ModuleType) -> bool:
+    if not find_spec(FSDP):
+        return False
+    return not isinstance(import_module(ADAPTER).FullyShardedDataParallel, type)
 
 
 def wrapper_class(adapter: ModuleType) -> type:
@@ -50,7 +54,7 @@ PATCHES = (
         name="verl_unwrap",
         kind="fix",
         target=UTILS,
-        gate=Gate(">=0.20", _lists_a_function),
+        gate=Gate(">=0.20", _is_a_function),
         reason="verl's training hooks and every forward pass raise TypeError.",
         install=_install,
         upstream=upstream(UTILS),

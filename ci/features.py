@@ -104,6 +104,11 @@ FEATURES = (
         "test_verl::test_(the_megatron_engine|models_can_be_unwrapped|training_hooks)",
     ),
     _row("verl: MLA forward", "verl_mla verl_unwrap", r"test_verl::test_packs_through.*\[mla"),
+    _row(
+        "verl: mbridge",
+        "verl_mbridge_import verl_mbridge_model_type verl_mbridge_mla verl_mbridge_rope",
+        "test_mbridge::",
+    ),
     _row("verl: recompute", "verl_recompute", "test_verl::test_recompute"),
     _row("verl: MTP", "verl_mtp", "test_verl::test_mtp_trains"),
     _row("verl: router replay", "verl_router_replay", "test_verl::test_router_replay"),

@@ -64,9 +64,14 @@ def test_ppo_steps_move_actor_and_critic_but_not_the_reference(name, dtype, job_
         "actor_rollout_ref.rollout.temperature=0.6",
     )
     before = {role: weights_of(worker, role) for role in worker.learners}
+    lengths = torch.tensor([9, 15])
+    unrouted = Batch(torch.cat(random_sequences(*lengths)), lengths, lengths - 2)
+    assert_close(*(worker.score(unrouted, x) for x in ("actor", "ref")), atol=1e-6, rtol=0)
     first, second = (ppo.step(number, job.prompts[:8]) for number in (1, 2))
     assert all(map(math.isfinite, second.values()))
-    assert first["actor/reward_kl_penalty"] == pytest.approx(0, abs=1e-6)
+    # In bf16, the sampler's experts, which the actor replays, are not always the reference's.
+    if dtype == "float32" or not worker.learners["actor"].model.config.num_moe_experts:
+        assert first["actor/reward_kl_penalty"] == pytest.approx(0, abs=1e-6)
     assert second["actor/kl_loss"] > 0
     assert second["actor/reward_kl_penalty_coeff"] < first["actor/reward_kl_penalty_coeff"]
     assert second["critic/rewards/mean"] != second["critic/score/mean"]

@@ -6,7 +6,6 @@ GDN state it reads and writes. Weights are random, in bf16.
 """
 
 import time
-from pathlib import Path
 
 import torch
 import workload
@@ -15,7 +14,6 @@ from triton.testing import do_bench
 
 import mcore_trainer
 from mcore_trainer.models.model import Model
-from mcore_trainer.models.source import Source
 from mcore_trainer.rollout.cache import row_bytes
 from mcore_trainer.rollout.decoder import Decoder
 from mcore_trainer.rollout.engine import Engine
@@ -78,18 +76,19 @@ def measure(
     config: PreTrainedConfig, prompts: int, length: int, sampling: Sampling
 ) -> tuple[float, float]:
     """The seconds of a warm rollout, prefill included, and the bytes of its floor."""
-    model = Model(Source(Path(), config, {}), torch.bfloat16, torch.device("cuda"), {})
-    for weight in model.parameters():
-        weight.data.normal_(mean=weight.dim() == 1, std=0.02)
+    model = workload.random_model(config)
     sequences, new = prompts * workload.SAMPLES, sampling.max_new_tokens
     engine = Engine(model, max_length=length + new, max_sequences=sequences)
     tokens = torch.randint(config.vocab_size, (prompts, length)).tolist()
     for _ in range(2):
         start = time.perf_counter()
         engine.generate(tokens, workload.SAMPLES, sampling)
-    seconds = time.perf_counter() - start
+    return time.perf_counter() - start, floor_bytes(model, sequences, length, new)
+
+
+def floor_bytes(model: Model, sequences: int, length: int, new: int) -> float:
     context = length + new / 2
-    attended = min(context, getattr(config, "index_topk", context))
+    attended = min(context, getattr(model.source.config, "index_topk", context))
     decoder = Decoder(model, length + new)
     cache = sum(  # An indexer's rows have no head axis, and are all read.
         row_bytes([row]) * (context if len(row[0]) == 1 else attended)
@@ -97,7 +96,7 @@ def measure(
     )
     cache += 2 * row_bytes(decoder.state_rows)
     weights = sum(weight.nbytes for weight in model.parameters())
-    return seconds, new * (weights + sequences * cache)
+    return new * (weights + sequences * cache)
 
 
 def main() -> None:

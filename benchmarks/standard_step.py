@@ -1,4 +1,4 @@
-"""Times the standard GRPO step through `mcore-trainer train`, and through TRL in the same run.
+"""Times the standard GRPO step through `mcore-trainer train` and TRL, and runs `update.py`.
 
 Qwen3-0.6B's shape with random weights, in bf16: 32 prompts x 8 samples, 128 prompt and 256 new
 tokens, one mini-batch, no KL. Needs a GPU, and `pip install trl` for the peer. It takes about seven
@@ -34,7 +34,6 @@ def time_ours(folder: Path, steps: int, use_te: bool, overrides: list[str]) -> d
         "algorithm.adv_estimator": "grpo",
         "actor_rollout_ref.model.path": folder / "model",
         "actor_rollout_ref.actor.ppo_mini_batch_size": workload.PROMPTS,
-        "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": 64 * 384,  # TRL's larger size.
         "actor_rollout_ref.rollout.n": workload.SAMPLES,
         "actor_rollout_ref.rollout.ignore_eos": True,
         "reward.custom_reward_function.path": HERE / "workload.py",
@@ -69,6 +68,11 @@ def time_trl(folder: Path, steps: int, micro_batch: int) -> float:
     return median(seconds)
 
 
+def stock_bound(folder: Path) -> float:
+    subprocess.run([sys.executable, HERE / "update.py", result := folder / "bound"], check=True)
+    return json.loads(result.read_text())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5, help="timed steps of ours")
@@ -82,19 +86,21 @@ def main() -> None:
         workload.prepare(folder)
         modes = [True, False] if mcore_compat.has_te() else [False]
         ours = {te: time_ours(folder, args.steps, te, args.override) for te in modes}
+        bound = stock_bound(folder) if mcore_compat.has_te() else None
         trl = {size: time_trl(folder, args.trl_steps, size) for size in args.trl_micro_batches}
 
     print(f"\n{torch.cuda.get_device_name()}; {mcore_compat.installed()}\n")
-    print("| Trainer | Step | Rollout | Update | Speed-up | Log-prob gap: mean, max |")
-    print("|---|---|---|---|---|---|")
+    print("| Trainer | Step | Rollout | Update | To TRL | To the stock bound | Log-prob gap |")
+    print("|---|---|---|---|---|---|---|")
     for size, seconds in trl.items():
-        print(f"| TRL, micro-batches of {size} | {seconds:.2f} s | | | | |")
+        print(f"| TRL, micro-batches of {size} | {seconds:.2f} s | | | | | |")
     for te, row in ours.items():
         times = [f"{row[f'timing_s/{x}']:.2f} s" for x in ("step", "gen", "update_actor")]
         ratio = f"{min(trl.values()) / row['timing_s/step']:.1f}x" if trl else ""
+        to_bound = f"{bound / row['timing_s/step']:.1f}x" if bound else ""
         gaps = [f"{row[f'training/rollout_log_probs_diff_{x}']:.4f}" for x in ("mean", "max")]
         name = f"Ours, {'with' if te else 'without'} Transformer Engine"
-        print("|", " | ".join([name, *times, ratio, ", ".join(gaps)]), "|")
+        print("|", " | ".join([name, *times, ratio, to_bound, ", ".join(gaps)]), "|")
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import json
 import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
+    PreTrainedConfig,
     PreTrainedTokenizerFast,
     Qwen3_5TextConfig,
     Qwen3Config,
@@ -34,6 +36,16 @@ QWEN3_5_08B = Qwen3_5TextConfig(
     linear_num_value_heads=16,
     tie_word_embeddings=True,
 )
+
+
+def random_model(config: PreTrainedConfig) -> Any:
+    from mcore_trainer.models.model import Model
+    from mcore_trainer.models.source import Source
+
+    model = Model(Source(Path(), config, {}), torch.bfloat16, torch.device("cuda"), {})
+    for weight in model.parameters():
+        weight.data.normal_(mean=weight.dim() == 1, std=0.02)
+    return model
 
 
 def compute_score(solution_str: str, **_: object) -> float:

@@ -8,7 +8,9 @@ from mcore_compat.kernels import log_probs
 from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
 from mcore_compat.kernels.dsa.masked_triton import MaskedAttention
 from mcore_compat.kernels.experts import ExpertWeights, grouped_linear, mix_experts
-from mcore_compat.kernels.paged_attention import PAGE, Pages, paged_attention
+from mcore_compat.kernels.gated_linear import gated_linear
+from mcore_compat.kernels.heads import Copies, split_heads
+from mcore_compat.kernels.paged_attention import PAGE, Pages, bundle_size, paged_attention
 from mcore_compat.kernels.pointwise import rms_norm, swiglu
 from mcore_compat.kernels.rope import rope
 from mcore_compat.kernels.sampling import draw, lowest_kept, nucleus_floor
@@ -32,6 +34,36 @@ def test_rms_norm(width, adds, centered, dtype):
     expected = rms_norm.reference(x32, weight32, 0.1, add32, centered)
     check(rms_norm.triton(x, weight, 0.1, add, centered), expected)
     check(x, x32)
+
+
+def with_gradients(function, tensors, *rest):
+    leaves = [x if x is None else x.detach().requires_grad_() for x in tensors]
+    outputs = function(*leaves, *rest)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator(outputs[0].device).manual_seed(1)
+    grads = [torch.randn(x.shape, generator=generator).bfloat16().to(x.dtype) for x in outputs]
+    return *outputs, *torch.autograd.grad(outputs, [x for x in leaves if x is not None], grads)
+
+
+@pytest.mark.parametrize("shape", [(8, 2, 128), (1, 7, 64), (3, 1, 48)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_split_heads(shape, normed, dtype):
+    groups, queries, width = shape
+    tensors = [torch.randn(6, groups, queries + 2, width, dtype=dtype)]
+    tensors += [torch.randn(width, dtype=dtype) if normed else None for _ in range(2)]
+    copies = Copies.of(torch.tensor([0, 1, 2, 0, 1, 3, 4, 0, 5]), tensors[0].device)
+    rest = 0.1, torch.cat(placement(6, width // 2, 6)[:2], dim=1), copies
+    expected = with_gradients(split_heads.reference, fp32(*tensors), *rest)
+    for pair in zip(with_gradients(split_heads.triton, tensors, *rest), expected, strict=True):
+        check(*pair)
+
+
+@pytest.mark.parametrize("width", [24, 3072])
+def test_gated_linear(width, dtype):
+    tensors = [torch.randn(x, dtype=dtype) for x in ((5, 2 * width), (16, width), (5, 16))]
+    expected = with_gradients(gated_linear.reference, fp32(*tensors))
+    for pair in zip(with_gradients(gated_linear.triton, tensors), expected, strict=True):
+        check(*pair)
 
 
 @pytest.mark.parametrize("width", [24, 3072])
@@ -247,3 +279,23 @@ def test_rope(heads, width, pairs, dtype):
     (actual * weights).sum().backward()
     (expected * weights).sum().backward()
     check(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize(("queries", "prompt"), [(2, 32), (4, 592), (7, 48)])
+def test_bundles_read_their_common_pages_once(queries, prompt, dtype):
+    """Five samples of a prompt, of which one is idle, then one of another, and an idle row."""
+    lengths = torch.tensor([prompt + x for x in (1, 70, -prompt, 16, 5)] + [9, 0])
+    width = prompt // PAGE + 5
+    table = torch.randperm(7 * width).view(7, width).int()
+    table[:5, : prompt // PAGE] = table[0, : prompt // PAGE].clone()
+    size = bundle_size(queries)
+    shared = [[prompt, 0 if row % size else min(size, 5 - row)] for row in range(5)] + [[0, 1]] * 2
+    cache = torch.randn(7 * width * PAGE, 2, 64, dtype=dtype)
+    query, active = torch.randn(7, 2 * queries, 32, dtype=dtype), lengths > 0
+    expected = paged_attention.reference(*fp32(query, cache), Pages(table, lengths), 0.2, 32)
+    for row, (_, count) in enumerate(shared[:5]):
+        table[row, : prompt // PAGE] *= bool(count)  # Only a bundle's first row is looked at.
+    pages = Pages(table, lengths, PAGE, torch.tensor(shared, dtype=torch.int32))
+    actual = paged_attention.triton(query, cache, pages, 0.2, 32)
+    assert actual.isfinite().all()
+    check(actual[active], expected[active])

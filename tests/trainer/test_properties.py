@@ -69,9 +69,16 @@ def test_splitting_and_joining_loses_nothing(chance):
     parts = [batch.select(run) for run in runs_within(lengths, 30)]
     assert torch.cat([part.tokens for part in parts]).equal(batch.tokens)
     assert_close(join([part.fields for part in parts]), batch.fields, atol=0, rtol=0)
-    rows = [torch.tensor(x).long() for x in balanced(lengths, chance.randint(1, 25))]
+    rows = batch.deal(chance.randint(1, 25))
     dealt = [batch.select(x).fields for x in rows]
     assert_close(reunite(dealt, rows, batch), batch.fields, atol=0, rtol=0)
+
+
+def test_a_prompts_samples_stay_together_where_there_are_enough_prompts(chance):
+    prompts = [[x] * chance.randint(1, 4) for x in range(12)]
+    batch = batch_of([(x, Completion([7], [0.0])) for x in prompts for _ in range(3)])
+    assert all(rows.view(-1, 3).diff().eq(1).all() for rows in batch.deal(3))
+    assert all(len(rows) for rows in batch.deal(30))
 
 
 def test_spans_are_ranges(chance):

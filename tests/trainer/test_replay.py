@@ -42,7 +42,7 @@ def test_the_recorded_experts_are_those_of_transformers(checkpoint):
 @pytest.mark.parametrize("name", available("qwen3_moe", "mla_moe", "qwen3_next"))
 def test_the_learner_takes_them_even_where_it_would_choose_others(name, checkpoint, dtype):
     model = load_model(checkpoint(name), dtype)
-    batch, taken = rolled_out(model), []
+    batch, taken = rolled_out(model).select(torch.tensor([1, 2, 5])), []
     for layer in model.decoder.layers:
         if router := getattr(layer.mlp, "router", None):
             router.weight.data.neg_()

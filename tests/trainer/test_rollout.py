@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from mcore_compat.kernels.dsa import selection
 from mcore_trainer import load_model, log_probs
 from mcore_trainer.errors import InputError
-from mcore_trainer.rollout import indexer
+from mcore_trainer.rollout import blocks, indexer
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
 from support.models import TINY, available, needs_dsa, oracle, random_sequences, save_tiny
@@ -204,3 +204,25 @@ def test_a_released_cache_goes_back_to_the_card(checkpoint):
     in_its_place = torch.full([2**30], 255, dtype=torch.uint8, device="cuda")
     assert engine.generate(prompts, 2, Sampling(20), seed=1) == first
     assert in_its_place.min() == 255
+
+
+def test_bundles_hold_only_what_their_rows_share(checkpoint, monkeypatch):
+    """The CPU's attention does not use them, so they are held against the page table."""
+    model, attend, saved = load_model(checkpoint("qwen3")), blocks.paged_attention, []
+
+    def checked(query, cache, pages, *rest):
+        row = 0
+        while row < len(query):
+            slots, count = pages.shared[row].tolist()
+            rows = slice(row, row := row + count)
+            assert 0 < count <= 8
+            assert pages.shared[rows].tolist()[1:] == [[slots, 0]] * (count - 1)
+            assert (pages.slots()[rows, :slots] == pages.slots()[row - 1, :slots]).all()
+            assert ((pages.lengths[rows] == 0) | (pages.lengths[rows] > slots)).all()
+            saved.append(slots * (count - 1))
+        return attend(query, cache, pages, *rest)
+
+    monkeypatch.setattr(blocks, "paged_attention", checked)
+    engine = Engine(model, max_length=64, max_sequences=24, eager=True)
+    engine.generate(prompts_of(33, 1, 32, 40), 11, Sampling(12, stop_tokens=frozenset(range(9))))
+    assert max(saved) == 32 * 7

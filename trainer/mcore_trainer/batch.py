@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from .rollout.interface import Completion
-from .spans import spans
+from .spans import balanced, repeated_starts, spans
 
 Fields = dict[str, torch.Tensor]
+_GROUPS_FOR_BALANCE = 4
 
 
 @dataclass
@@ -42,6 +43,16 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def deal(self, count: int) -> list[torch.Tensor]:
+        """Rows for `count` ranks, of about equal tokens. If it can, a prompt's go to one rank."""
+        firsts = ~repeated_starts(self.lengths, self.lengths - self.response_lengths, self.tokens)
+        if firsts.sum() < _GROUPS_FOR_BALANCE * count:
+            firsts[:] = True
+        groups = firsts.cumsum(0) - 1
+        sizes = groups.bincount(self.lengths.double()).long().tolist()
+        shares = (torch.tensor(x, dtype=torch.long) for x in balanced(sizes, count))
+        return [torch.isin(groups, share).nonzero()[:, 0] for share in shares]
 
     def for_role(self, role: str) -> Batch:
         """The routes are the actor's; other models choose their own experts."""

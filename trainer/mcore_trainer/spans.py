@@ -19,6 +19,21 @@ def spans(starts: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     return shifts + torch.arange(len(shifts))
 
 
+def repeated_starts(
+    lengths: torch.Tensor, counts: torch.Tensor, *columns: torch.Tensor | None
+) -> torch.Tensor:
+    """Whether each sequence's first `counts[i]` items are the previous one's, in every column."""
+    starts = lengths.cumsum(0) - lengths
+    repeats = counts == counts.roll(1)
+    repeats[:1] = False
+    sizes = counts * repeats
+    own, previous = spans(starts, sizes), spans(starts.roll(1), sizes)
+    owners = torch.repeat_interleave(sizes)
+    for column in (x for x in columns if x is not None):
+        repeats[owners[(column[own] != column[previous]).nonzero()[:, 0]]] = False
+    return repeats
+
+
 def runs_within(sizes: Sequence[int], budget: float, max_count: int | None = None) -> list[slice]:
     """Cut items into consecutive runs that fit a budget. An item over the budget runs alone."""
     runs, start, used = [], 0, 0

@@ -18,6 +18,7 @@ PAGE = 16  # Slots to a page.
 _PROGRAMS_TO_FILL_GPU = 512
 _MIN_SPLIT_TOKENS = 128
 _TILE_BYTES = 32768
+_TILE_HEADS = 16
 
 
 class Pages(NamedTuple):
@@ -29,11 +30,19 @@ class Pages(NamedTuple):
     table: torch.Tensor
     lengths: torch.Tensor
     size: int = PAGE
+    shared: torch.Tensor | None = None
+    """Bundles of up to `bundle_size` neighbours that begin with the same slots, which are then read
+    once. `[sequences, 2]`: how many slots, and in a bundle's first row how many sequences.
+    Every row is in a bundle, if only of one and with no slots."""
 
     def slots(self) -> torch.Tensor:
         """`[sequences, positions]`"""
         within = torch.arange(self.size, device=self.table.device, dtype=self.table.dtype)
         return (self.table[..., None] * self.size + within).flatten(1)
+
+
+def bundle_size(queries_per_key: int) -> int:
+    return max(1, _TILE_HEADS // queries_per_key)
 
 
 def _paged_attention(
@@ -42,7 +51,7 @@ def _paged_attention(
     """`[sequences, heads, key width]` queries to `[sequences, heads, value_width]` outputs.
 
     The key is the start of a cache row. If it takes the whole row (MLA), so is the value;
-    otherwise the value is the rest. Idle rows give zeros.
+    otherwise the value is the rest. Idle rows outside a bundle give zeros.
     """
     key_width = query.shape[-1]
     positions = torch.arange(max(int(pages.lengths.max()), 1), device=query.device)
@@ -65,10 +74,12 @@ def _attend_kernel(
     cache_ptr: tl.tensor,
     table_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    shared_ptr: tl.tensor,
     out_ptr: tl.tensor,
     log_sum_ptr: tl.tensor,
     scale: tl.tensor,
     table_stride: tl.tensor,
+    SHARED_SPLITS: tl.constexpr,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
     MAIN: tl.constexpr,
@@ -83,26 +94,37 @@ def _attend_kernel(
     """Some query heads of one group and sequence, over one split of its tokens.
 
     A cache row is MAIN columns and then REST. With LATENT both are key, and MAIN is the value too.
+    The first SHARED_SPLITS cover a bundle's common slots, for the heads of all its sequences.
     """
     programs: tl.constexpr = GROUPS * ((QUERIES + BLOCK_HEADS - 1) // BLOCK_HEADS)
     sequence, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     group, split, splits = program % GROUPS, tl.program_id(1), tl.num_programs(1)
     member = program // GROUPS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    head = (sequence * GROUPS + group) * QUERIES + member
+    first, stop, count = 0, tl.load(lengths_ptr + sequence).to(tl.int32), 1
+    piece, pieces = split - SHARED_SPLITS, splits - SHARED_SPLITS
+    if shared_ptr is not None:
+        first = tl.load(shared_ptr + 2 * sequence)
+        if split < SHARED_SPLITS:
+            count = tl.load(shared_ptr + 2 * sequence + 1)
+            if count == 0:
+                return
+            stop, first = first, first * 0
+            piece, pieces = split, pieces * 0 + SHARED_SPLITS
+    head = ((sequence + member // QUERIES) * GROUPS + group) * QUERIES + member % QUERIES
     main, rest = tl.arange(0, BLOCK_MAIN)[None, :], tl.arange(0, BLOCK_REST)[None, :]
-    real = (member < QUERIES)[:, None]
+    real = (member < count * QUERIES)[:, None]
     query = query_ptr + head[:, None] * (MAIN + LATENT * REST)
     query_main = tl.load(query + main, mask=real & (main < MAIN), other=0.0)
     if LATENT:
         query_rest = tl.load(query + MAIN + rest, mask=real & (rest < REST), other=0.0)
 
-    length = tl.load(lengths_ptr + sequence).to(tl.int32)
-    share = tl.cdiv(length, splits * BLOCK_TOKENS) * BLOCK_TOKENS
-    stop = tl.minimum(length, (split + 1) * share)
+    share = tl.cdiv(tl.maximum(stop - first, 0), pieces * BLOCK_TOKENS) * BLOCK_TOKENS
+    first += piece * share
+    stop = tl.minimum(stop, first + share)
     peak = tl.full([BLOCK_HEADS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_HEADS], tl.float32)
     output = tl.zeros([BLOCK_HEADS, BLOCK_MAIN], tl.float32)
-    for start in range(split * share, stop, BLOCK_TOKENS):
+    for start in range(first, stop, BLOCK_TOKENS):
         token = start + tl.arange(0, BLOCK_TOKENS)
         page = tl.load(table_ptr + sequence * table_stride + token // PAGE, token < stop, -1)
         seen = page >= 0
@@ -129,7 +151,7 @@ def _attend_kernel(
     output /= total[:, None]
     tl.store(out_ptr + part[:, None] * MAIN + main, output, mask=real & (main < MAIN))
     if log_sum_ptr is not None:
-        tl.store(log_sum_ptr + part, peak + tl.log2(total), mask=member < QUERIES)
+        tl.store(log_sum_ptr + part, peak + tl.log2(total), mask=member < count * QUERIES)
 
 
 @triton.jit
@@ -156,7 +178,10 @@ _MAX_SPLITS = 32
 
 
 def _tiles(queries: int, cache: torch.Tensor, block_main: int, gathers: bool) -> dict[str, int]:
-    heads, tokens = 16, min(64, max(16, _TILE_BYTES // (block_main * cache.element_size())))
+    heads, tokens = (
+        _TILE_HEADS,
+        min(64, max(16, _TILE_BYTES // (block_main * cache.element_size()))),
+    )
     if (gathers or queries > 16) and cache.shape[-1] <= 576 and takes_large_tiles(cache):
         heads, tokens = min(64, max(16, triton.next_power_of_2(queries))), 64
     warps = 8 if heads == 64 else 4
@@ -183,12 +208,20 @@ def attend(
     wanted = _PROGRAMS_TO_FILL_GPU // programs if log_sum is None else 1
     splits = max(1, min(wanted, longest // _MIN_SPLIT_TOKENS, _MAX_SPLITS))
 
+    shared_splits = 0
+    if pages.shared is not None:
+        wanted = _PROGRAMS_TO_FILL_GPU * bundle_size(heads // groups) // programs
+        shared_splits = max(1, min(wanted, longest // (2 * _MIN_SPLIT_TOKENS), _MAX_SPLITS))
+        splits += shared_splits
+
     parts = out = query.new_empty(sequences, heads, value_width)
     if splits > 1:
         parts = query.new_empty(sequences * heads, splits, value_width, dtype=torch.float32)
         log_sum = parts.new_empty(sequences * heads, splits)
     _attend_kernel[programs, splits](
-        *(query, cache, *pages[:2], parts, log_sum, scale / math.log(2), pages.table.stride(0)),
+        *(query, cache, *pages[:2], pages.shared, parts, log_sum, scale / math.log(2)),
+        pages.table.stride(0),
+        SHARED_SPLITS=shared_splits,
         GROUPS=groups,
         QUERIES=heads // groups,
         MAIN=value_width,
@@ -200,8 +233,10 @@ def attend(
         **tiles,
     )
     if splits > 1:
+        block = triton.next_power_of_2(splits)
         _merge_kernel[(sequences * heads,)](
-            parts, log_sum, out, splits, value_width, _MAX_SPLITS, block_main
+            *(parts, log_sum, out, splits, value_width, block, block_main),
+            num_warps=1 if block * block_main <= 1024 else 4,
         )
     return out
 

@@ -36,7 +36,7 @@ def varlen_attention(
     """
     # FlashAttention would leave tokens past the last boundary, and their gradients, unwritten.
     torch._assert_async(boundaries[-1] == len(query), "cu_seqlens must end at the token count")
-    if not _flash_fits(query, value):
+    if not flash_fits(query, value):
         return _by_length(query, key, value, boundaries, scale, causal, dropout)
     if causal and max_length > _LONG and _cudnn_is_faster(query, key, value):
         lengths = boundaries.diff().tolist()
@@ -48,26 +48,27 @@ def varlen_attention(
 
         tensors = (x.contiguous() for x in (query, key, value))
         return MaskedAttention.apply(*tensors, boundaries.int(), scale)
-    return _flash(query, key, value, boundaries, max_length, scale, causal, dropout)
+    both = boundaries, max_length
+    return flash_attention(query, key, value, both, both, scale, causal, dropout)
 
 
-def _flash(
+def flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    boundaries: torch.Tensor,
-    max_length: int,
+    queries: tuple[torch.Tensor, int],
+    keys: tuple[torch.Tensor, int],
     scale: float,
-    causal: bool,
-    dropout: float,
+    causal: bool = True,
+    dropout: float = 0.0,
 ) -> torch.Tensor:
+    """Each side has its boundaries and its longest length. Fewer queries are a sequence's last."""
     width = value.shape[-1]
     if width < query.shape[-1]:
         value = F.pad(value, (0, query.shape[-1] - width))
-    boundaries = boundaries.int()
     # The operator behind torch.nn.attention.varlen, which older releases of torch lack.
     output, *_ = torch.ops.aten._flash_attention_forward(
-        *(query, key, value, boundaries, boundaries, max_length, max_length),
+        *(query, key, value, queries[0].int(), keys[0].int(), queries[1], keys[1]),
         dropout_p=dropout,
         is_causal=causal,
         return_debug_mask=False,
@@ -76,7 +77,7 @@ def _flash(
     return output if output.shape[-1] == width else output[..., :width]
 
 
-def _flash_fits(query: torch.Tensor, value: torch.Tensor) -> bool:
+def flash_fits(query: torch.Tensor, value: torch.Tensor) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
@@ -122,7 +123,8 @@ def _long_ones_apart(
     for run, q, k, v in zip(runs, *parts, strict=True):
         if run[0] < _ALONE:
             within = torch.tensor([0, *accumulate(run)]).to(query.device, non_blocking=True)
-            outputs.append(_flash(q, k, v, within, max(run), scale, True, dropout))
+            both = within, max(run)
+            outputs.append(flash_attention(q, k, v, both, both, scale, True, dropout))
             continue
         if extra := -run[0] % _LENGTH_STEP:
             q, k, v = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (q, k, v))

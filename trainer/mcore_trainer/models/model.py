@@ -14,6 +14,7 @@ import mcore_compat
 
 from ..errors import InputError
 from .families import config_fields
+from .fused import can_fuse, fuse
 from .lora import Adapter, Targets
 from .names import Part, transformers_parts
 from .rotary import Rotary, frequencies, scale_rotated
@@ -47,10 +48,12 @@ class Model(GPTModel):
         partial = 2 * len(inv_freq) < width
         if not latent and not partial and factor != 1:  # On queries and keys, so twice on scores.
             fields["softmax_scale"] = factor**2 * width**-0.5
+        fields |= overrides
+        fused_layers = fields.pop("fused_layers", True)
         groups = mcore_compat.process_groups()
         tied = hf.tie_word_embeddings or source.config.tie_word_embeddings
         with _refusals():
-            config = _config(dtype, device, fields | overrides)
+            config = _config(dtype, device, fields)
             super().__init__(
                 config=config,
                 transformer_layer_spec=mcore_compat.block_spec(config),
@@ -93,6 +96,9 @@ class Model(GPTModel):
             parameter.data = parameter.data.to(
                 torch.float32 if name.endswith(_KEPT_IN_FP32) else dtype
             )
+        self.is_fused = fused_layers and can_fuse(config)
+        for layer in self.decoder.layers if self.is_fused else ():
+            fuse(layer)
         # The gradient norm counts a weight on every rank only if it is marked as split, which mcore
         # does as part of random initialisation.
         for shard in self.shards().values():

@@ -10,7 +10,8 @@ from mcore_compat import Pack, hidden_states, process_groups, token_log_probs
 from mcore_compat.collectives import summed
 
 from ..errors import InputError
-from ..spans import last_of_each
+from ..spans import last_of_each, repeated_starts
+from .fused import Sharing
 from .model import Model
 
 
@@ -41,7 +42,19 @@ class Scoring:
         """
         if len(outside := tokens[(tokens < 0) | (tokens >= model.vocab_size)]):
             raise InputError(f"Token {outside[0]} is outside the vocabulary of {model.vocab_size}.")
+        sharing = None
+        if model.is_fused:
+            # The prompt's last token predicts the first that is scored, so each sample keeps it.
+            prompts = lengths - counts - 1
+            shared = prompts * repeated_starts(lengths, prompts, tokens, routes)
+            sharing, kept = (
+                Sharing.of(model, lengths, shared),
+                last_of_each(lengths, lengths - shared),
+            )
+            tokens, lengths = tokens[kept], lengths - shared
+            routes = None if routes is None else routes[kept]
         pack = Pack.share(tokens, lengths.tolist(), model.device, model.config)
+        pack.params.sharing = sharing
         assert pack.origins is not None
         if routes is not None:
             group = process_groups().tp

@@ -14,7 +14,7 @@ from mcore_compat.collectives import joined, summed
 from mcore_compat.kernels.cache_write import Placement
 from mcore_compat.kernels.gdn.decoding import Runs
 from mcore_compat.kernels.matmul import matmul_fp32
-from mcore_compat.kernels.paged_attention import Pages
+from mcore_compat.kernels.paged_attention import Pages, bundle_size
 from mcore_compat.kernels.pointwise import rms_norm
 
 from ..models.model import Model
@@ -65,6 +65,10 @@ class Decoder:
         rows = [x.cache_row for x in blocks if not isinstance(x, GDN)]
         self.cache_rows = [(row, config.params_dtype) for row in rows]
         """The shapes and dtypes of what is kept for each token. Routes, if any, come last."""
+        gqa = [x for x in blocks if isinstance(x, GQA)]
+        heads = config.num_attention_heads // self._groups.tp.size()
+        self.bundle_size = bundle_size(heads // gqa[0].cache_row[0]) if gqa else 1
+        """How many samples of a prompt can read its cache together."""
         self.has_routes = bool(config.num_moe_experts)
         if self.has_routes:
             dtype = torch.uint8 if config.num_moe_experts <= 256 else torch.int16

@@ -79,7 +79,7 @@ class Engine:
             self.runner.forget_graphs()
         groups = [[Sample(prompt, sampling.max_new_tokens) for _ in range(n)] for prompt in prompts]
         scheduler = Scheduler(groups, self._pages, PAGE, self._rows, self._steps)
-        while self._round(scheduler, sampling):
+        while self._round(scheduler, sampling, grouped=n > 1):
             pass
         return [sample.completion for group in groups for sample in group]
 
@@ -87,7 +87,7 @@ class Engine:
         """Give the cache's memory back until the next `generate`."""
         self._cache.release()
 
-    def _round(self, scheduler: Scheduler, sampling: Sampling) -> bool:
+    def _round(self, scheduler: Scheduler, sampling: Sampling, grouped: bool) -> bool:
         """Whether there was work. Ranks that share experts keep in step, if need be idle."""
         round_ = Round() if scheduler.done else scheduler.plan()
         runs = runs_within([len(x.tokens) for x in round_.prefills], self._max_prefill_tokens)
@@ -99,7 +99,7 @@ class Engine:
         for run in runs:
             self.runner.prefill(round_.prefills[run])
         self.runner.copy(round_)
-        results = self.runner.decode(round_.rows, rows, steps, sampling)
+        results = self.runner.decode(round_.rows, rows, steps, sampling, grouped)
         ended = []
         for sample, (tokens, log_probs) in zip(round_.rows, results, strict=True):
             sample.completion.tokens += tokens

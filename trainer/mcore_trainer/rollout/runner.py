@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -42,6 +43,18 @@ def _slots(pages: Sequence[list[int]], lengths: Sequence[int]) -> torch.Tensor:
     return slots[torch.arange(slots.shape[1]) < torch.tensor(lengths)[:, None]]
 
 
+def _bundles(samples: Sequence[Sample], rows: int, size: int) -> torch.Tensor:
+    """As `Pages.shared` has them. Neighbours with one first page have all full ones of a prompt."""
+    table, row = np.tile(np.array([0, 1], np.int32), (rows, 1)), 0
+    for _, siblings in groupby(samples, key=lambda x: x.pages[0]):
+        leader, *others = siblings
+        count, slots = 1 + len(others), (len(leader.prompt) - 1) // PAGE * PAGE
+        table[row : row + count] = slots, 0
+        table[row : row + count : size, 1] = np.minimum(np.arange(count, 0, -size), size)
+        row += count
+    return torch.from_numpy(table)
+
+
 class Runner:
     """A row that finishes goes idle on the device, so the host looks only once per round."""
 
@@ -63,7 +76,7 @@ class Runner:
         self._generator = generator
         self._device = generator.device
         self._use_graphs = graphs
-        self._steppers: dict[tuple[int, Sampling], Callable[[], object]] = {}
+        self._steppers: dict[tuple[int, Sampling, bool], Callable[[], object]] = {}
         self.forget_graphs()
         self.graph_replays = 0
         rows = _bucket(rows)
@@ -73,6 +86,7 @@ class Runner:
             self._rows = torch.zeros(4, rows, dtype=torch.long)
             self._boundaries = torch.arange(rows + 1)
             self._table = torch.zeros(rows, max_length // PAGE + 1, dtype=torch.int32)
+            self._shared = torch.zeros(rows, 2, dtype=torch.int32)
             self._turn = torch.zeros(1, dtype=torch.long)
             self._uniform = torch.zeros(steps, rows)
             self._tokens = torch.zeros(steps, rows, dtype=torch.long)
@@ -113,11 +127,13 @@ class Runner:
         return [torch.cat([x, x[-1:]]).numpy() for x in routes.cpu().split(lengths)]
 
     def decode(
-        self, samples: Sequence[Sample], rows: int, steps: int, sampling: Sampling
+        self, samples: Sequence[Sample], rows: int, steps: int, sampling: Sampling, grouped: bool
     ) -> list[tuple[list[int], list[float]]]:
         """Up to `steps` new tokens for each sample, with their log-probs. Other `rows` idle."""
         count, rows = len(samples), _bucket(rows)
-        step = self._stepper(rows, sampling)
+        if bundled := grouped and self._decoder.bundle_size > 1:
+            self._shared[:rows] = _bundles(samples, rows, self._decoder.bundle_size)
+        step = self._stepper(rows, sampling, bundled)
         state = [(x.last_token, x.cached, x.remaining, x.state) for x in samples]
         self._rows[:, :rows] = torch.tensor(state + [(0, 0, 0, 0)] * (rows - count)).T
         self._table[:rows] = _page_table([x.pages for x in samples], rows, self._table.shape[1])
@@ -133,11 +149,11 @@ class Runner:
         results = zip(tokens.tolist(), log_probs.tolist(), made.sum(dim=1).tolist(), strict=True)
         return [(new[:length], scores[:length]) for new, scores, length in results]
 
-    def _stepper(self, rows: int, sampling: Sampling) -> Callable[[], object]:
-        if (rows, sampling) not in self._steppers:
-            step = partial(self._step, rows, sampling)
-            self._steppers[rows, sampling] = self._capture(step) if self._use_graphs else step
-        return self._steppers[rows, sampling]
+    def _stepper(self, rows: int, sampling: Sampling, bundled: bool) -> Callable[[], object]:
+        if (key := (rows, sampling, bundled)) not in self._steppers:
+            step = partial(self._step, *key)
+            self._steppers[key] = self._capture(step) if self._use_graphs else step
+        return self._steppers[key]
 
     def _capture(self, step: Callable[[], object]) -> Callable[[], object]:
         self._rows.zero_()
@@ -149,12 +165,14 @@ class Runner:
             step()
         return graph.replay
 
-    def _step(self, rows: int, sampling: Sampling) -> None:
+    def _step(self, rows: int, sampling: Sampling, bundled: bool) -> None:
         tokens, positions, left, held = self._rows[:, :rows]
         table, active = self._table[:rows], left > 0
         page = table.gather(1, positions[:, None] // PAGE).squeeze(1).long()
         slots = (page * PAGE + positions % PAGE) * active
-        context = Pages(table, (positions + 1) * active)
+        context = Pages(
+            table, (positions + 1) * active, PAGE, self._shared[:rows] if bundled else None
+        )
         runs = (
             Runs(self._boundaries[: rows + 1], held * active, positions) if self._states else None
         )

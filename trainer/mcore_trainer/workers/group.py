@@ -124,7 +124,8 @@ class WorkerGroup:
         self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, step: int = 0
     ) -> list[Completion]:
         # Each prompt counts for much the same, so that the ranks get equally many.
-        rows = self._deal("generate", [len(x) + n * sampling.max_new_tokens for x in prompts])
+        sizes = [len(x) + n * sampling.max_new_tokens for x in prompts]
+        rows = balanced(sizes, self._shares("generate"))
         shares = [[prompts[row] for row in share] for share in rows]
         made = chain(*self._scatter("generate", shares, n, sampling, step))
         numbers = (row * n + sample for row in chain(*rows) for sample in range(n))
@@ -158,13 +159,11 @@ class WorkerGroup:
     def _on_all(self, method: str, *args: Any) -> list[Any]:
         return _or_died([host.call.remote(method, *args) for host in self._hosts])
 
-    def _deal(self, method: str, sizes: list[int]) -> list[list[int]]:
-        return balanced(sizes, sum(places[method].answers for places in self._places))
+    def _shares(self, method: str) -> int:
+        return sum(places[method].answers for places in self._places)
 
     def _over(self, batch: Batch, method: str, role: str) -> tuple[list[torch.Tensor], list[Any]]:
-        rows = [
-            torch.tensor(x, dtype=torch.long) for x in self._deal(method, batch.lengths.tolist())
-        ]
+        rows = batch.deal(self._shares(method))
         return rows, self._scatter(method, [batch.for_role(role).select(x) for x in rows], role)
 
     def _scatter(self, method: str, shares: Sequence[Any], *args: Any) -> list[Any]:

@@ -1,0 +1,72 @@
+"""The fused layers, which run each prompt once, against transformers."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from mcore_patches.check.outcome import relative_error
+from mcore_trainer import load_model
+from mcore_trainer.models import fused
+from mcore_trainer.models.scoring import Scoring
+from support.gradients import gradients, oracle_gradients
+from support.models import oracle, oracle_log_probs, random_sequences, save_tiny
+
+pytestmark = pytest.mark.mcore
+RESPONSES = torch.tensor([5, 1, 9, 4, 3, 2, 70, 6])
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+
+
+def samples():
+    """The fourth prompt differs from the third in one token. The next two are a single token."""
+    long, single, other = random_sequences(21, 1, 8)
+    changed = torch.cat([long[:7], (long[7:8] + 1) % 97, long[8:]])
+    prompts = [long, long, long, changed, single, single, other, other]
+    return [torch.cat(x) for x in zip(prompts, random_sequences(*RESPONSES), strict=True)]
+
+
+def outcome(model, sequences, weights):
+    lengths = torch.tensor([len(x) for x in sequences])
+    scoring = Scoring.of(model, torch.cat(sequences), lengths, RESPONSES)
+    saved = len(torch.cat(sequences)) - len(scoring.pack.tokens)
+    assert saved == (2 * 20 + 7) * model.is_fused
+    scores = scoring.log_probs(model, scoring.forward(model), 1.0)[0].cpu()
+    (scores @ weights).backward()
+    return {"scores": scores.detach()} | gradients(model)
+
+
+def expected_outcome(folder, sequences, weights):
+    model = oracle(folder)
+    pairs = zip(sequences, RESPONSES, strict=True)
+    scores = torch.cat([oracle_log_probs(model, x)[-count:] for x, count in pairs])
+    (scores @ weights).backward()
+    return {"scores": scores.detach()} | oracle_gradients(model, folder / "gradients")
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "fields",
+    [{}, RECOMPUTE | {"recompute_num_layers": 1}, {"fused_layers": False}],
+    ids=["fused", "recomputed", "mcore's"],
+)
+def test_shared_prompts_change_nothing(name, fields, checkpoint):
+    inputs, model = (samples(), torch.randn(100)), load_model(checkpoint(name), **fields)
+    assert model.is_fused == fields.get("fused_layers", True)
+    expected = expected_outcome(checkpoint(name), *inputs)
+    assert_close(outcome(model, *inputs), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("long", [2048, 1], ids=["short", "as if long"])
+def test_in_bf16_they_are_as_close_as_mcores_layers(name, long, tmp_path, monkeypatch):
+    monkeypatch.setattr(fused, "_LONG", long)
+    folder, inputs = save_tiny(name, tmp_path, 0.05, head_dim=64), (samples(), torch.randn(100))
+    expected = expected_outcome(folder, *inputs)
+
+    def worst_error(**fields):
+        actual = outcome(load_model(folder, torch.bfloat16, **fields), *inputs)
+        return max(relative_error(actual[key], x) for key, x in expected.items())
+
+    ours, mcores = worst_error(), worst_error(fused_layers=False)
+    print(f"error: {name} {ours:.4f}, in mcore's layers {mcores:.4f}")
+    assert ours < min(1.5 * mcores, 0.05)

@@ -125,11 +125,9 @@ def _logit_grads_triton(
 logit_grads = Twin(_logit_grads, _logit_grads_triton)
 
 
-def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> Iterator[slice]:
     size = max(1, _CHUNK_LOGITS[hidden.device.type] // len(weight) // 128) * 128
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        yield rows, matmul_fp32(hidden[rows], weight.T)
+    return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
 def _over_ranks(stats: torch.Tensor, here: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
@@ -153,8 +151,8 @@ class _TokenLogProbs(torch.autograd.Function):
     ) -> torch.Tensor:
         stats = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
         nearest = targets.clamp(0, len(weight) - 1)
-        for rows, logits in _chunks(hidden, weight):
-            stats[rows] = row_stats(logits, nearest[rows], temperature)
+        for rows in _chunks(hidden, weight):
+            stats[rows] = row_stats(matmul_fp32(hidden[rows], weight.T), nearest[rows], temperature)
         if group is not None:
             stats = _over_ranks(stats, nearest == targets, group)
         ctx.save_for_backward(hidden, weight, targets, stats)
@@ -168,12 +166,12 @@ class _TokenLogProbs(torch.autograd.Function):
         grads = grads.contiguous()
         of_hidden = torch.empty_like(hidden)
         of_weight = torch.zeros_like(weight, dtype=torch.float32)
-        for rows, logits in _chunks(hidden, weight):
-            of_logits = logit_grads(
-                logits, targets[rows], ctx.temperature, stats[rows], grads[rows], hidden.dtype
-            )
+        for rows in _chunks(hidden, weight):
+            rest = targets[rows], ctx.temperature, stats[rows], grads[rows], hidden.dtype
+            of_logits = logit_grads(matmul_fp32(hidden[rows], weight.T), *rest)
             torch.mm(of_logits, weight, out=of_hidden[rows])
             matmul_fp32(of_logits.T, hidden[rows], add_to=of_weight)
+            del of_logits  # Before the next chunk's are made.
         if ctx.group is not None:
             summed(of_hidden, ctx.group)
         return of_hidden, of_weight.to(weight.dtype), None, None, None

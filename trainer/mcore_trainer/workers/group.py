@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -79,7 +80,8 @@ class WorkerGroup:
         send_tensors_as_arrays()
         environment = dict(cluster.worker_environment)
         if (device := self._plan.device) == "cpu":
-            threads = max(int(ray.cluster_resources()["CPU"]) // self.size, 1)
+            cores = max(int(ray.cluster_resources()["CPU"]) // self.size, 1)
+            threads = os.environ.get("OMP_NUM_THREADS", cores)
             environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(threads)}
         self._reserved = self._plan.reserve()
         host: Any = ray.remote(Host)

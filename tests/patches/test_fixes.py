@@ -63,7 +63,7 @@ def test_a_speed_up_gives_stock_results_in_fewer_operations(name, tiny, checkpoi
     sequences = random_sequences(*range(2, 22))
 
     def run():
-        model = load_model(checkpoint(tiny))
+        model = load_model(checkpoint(tiny), fused_layers=False)  # Those have a RoPE of their own.
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             scores = torch.cat(log_probs(model, sequences))
         scores.mean().backward()

@@ -65,6 +65,8 @@ def best(
     for size in sizes:
         packs, cells = [score(model, part) for part in samples.split(size)], []
         for name, backward in {"scoring": False, "update": True}.items():
+            model.zero_grad()
+            torch.cuda.empty_cache()  # Stock's larger size fills 80 GB.
             milliseconds, memory = measure(partial(run, model, packs, backward), 0)
             seconds[name] = min(seconds.get(name, torch.inf), milliseconds / 1e3)
             cells.append(f"{milliseconds / 1e3:.2f} s, {memory:.1f} GiB")

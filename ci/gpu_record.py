@@ -1,6 +1,7 @@
 """Keeps the results of runs on a GPU in gpu_results.json, for the support table.
 
-Each release found in the JUnit files replaces its own entry, and leaves the others.
+Each release found in the JUnit files replaces its own entry, and leaves the others. Where several
+files hold a test of one release, the last that did not skip it counts.
 """
 
 from __future__ import annotations
@@ -30,14 +31,25 @@ def _trimmed(run: Run) -> Run:
     return replace(run, outcomes=kept)
 
 
+def _combined(runs: Sequence[Run]) -> Run:
+    stack = {
+        name: " and ".join(dict.fromkeys(run.stack[name] for run in runs if name in run.stack))
+        for name in runs[-1].stack
+    }
+    outcomes = {test: x for run in runs for test, x in run.outcomes.items()}
+    outcomes |= {test: x for run in runs for test, x in run.outcomes.items() if x != "skipped"}
+    due, shown = ({x for run in runs for x in getattr(run, kind)} for kind in ("due", "shown"))
+    return Run(stack, outcomes, sorted(due), sorted(shown))
+
+
 def fold(files: Sequence[Path], record: Path = RECORD) -> list[str]:
     """Failures are recorded too. Returns them."""
-    by_version: dict[str, list[Path]] = {}
+    by_version: dict[str, list[Run]] = {}
     for file in files:
         if not (run := read_run([file])).on_gpu:
             raise SystemExit(f"{file} holds no results from a GPU. Nothing was recorded.")
-        by_version.setdefault(str(run.version), []).append(file)
-    fresh = {version: _trimmed(read_run(group)) for version, group in by_version.items()}
+        by_version.setdefault(str(run.version), []).append(run)
+    fresh = {version: _trimmed(_combined(group)) for version, group in by_version.items()}
     runs = {version: asdict(run) for version, run in (load(record) | fresh).items()}
     record.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n")
     return [f"{version}: {x}" for version, run in fresh.items() for x in run.problems()]

@@ -121,6 +121,14 @@ def test_the_record_takes_gpu_runs_only_and_keeps_other_releases(junit, tmp_path
     assert "- 0.12.3: device H100." in page
 
 
+def test_a_later_gpu_run_replaces_only_the_tests_that_it_ran():
+    first = Run({"device": "H200"}, {"mended": "failed", "broken": "passed", "left": "passed"})
+    second = Run({"device": "H100"}, {"mended": "passed", "broken": "failed", "left": "skipped"})
+    both = gpu_record._combined([first, second])
+    assert both.outcomes == {"mended": "passed", "broken": "failed", "left": "passed"}
+    assert both.stack == {"device": "H200 and H100"}
+
+
 def test_the_page_is_written_only_from_whole_results(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(table, "FEATURES", [ROW._replace(proofs=("test_a::cpu",))])
     (page := tmp_path / "page.md").write_text(before := f"Intro\n{table.MARK}old")

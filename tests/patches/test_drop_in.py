@@ -13,6 +13,7 @@ import pytest
 import mcore_compat
 from support.jobs import ROOT, run_python
 
+# Two patches wrap that class's forward: one for packs, and one for context parallelism.
 PATCHED = """
 from megatron.core.transformer.dot_product_attention import DotProductAttention as Attention
 def depth(function):
@@ -62,7 +63,7 @@ mcore_patches.undo()
 print(depth(Attention.forward), torch.cuda.current_device.__module__)
 print(sys.modules.get("transformer_engine", True) is None)
 """
-    assert run_python(code).split()[-5:] == ["1", "1", "0", "torch.cuda", "False"]
+    assert run_python(code).split()[-5:] == ["2", "2", "0", "torch.cuda", "False"]
 
 
 def test_patches_mcore_imported_earlier_and_leaves_torch_alone():
@@ -72,7 +73,7 @@ before = dict(vars(torch.cuda))
 import mcore_patches
 print(depth(Attention.forward), vars(torch.cuda) == before)
 """
-    assert run_python(code).split()[-2:] == ["1", "True"]
+    assert run_python(code).split()[-2:] == ["2", "True"]
 
 
 def test_cpu_mode_ignores_the_skip_list():

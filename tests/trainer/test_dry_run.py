@@ -62,7 +62,9 @@ def test_weights_and_cache_are_counted_as_the_model_has_them(name, checkpoint):
     matrices = sum(x.nbytes for x in model.parameters() if x.dim() == 2)
     assert items["actor weights"] == pytest.approx(matrices, rel=0.002)
     total, decoder = sum(layer_sizes(model.source.text, 1), Size()), Decoder(model, 8)
-    assert total.cache == sum(map(math.prod, decoder.cache_rows))
+    assert total.cache == sum(
+        math.prod(x) for x, dtype in decoder.cache_rows if dtype.is_floating_point
+    )
     assert total.state == sum(math.prod(x) for x, _ in decoder.state_rows)
 
 
@@ -98,4 +100,4 @@ def test_each_way_to_save_memory_lowers_its_own_part(checkpoint):
     offloaded = items("param_offload=true", "grad_offload=true", "optimizer_offload=true")
     assert by_name(offloaded) == by_name(items())
     assert peak(offloaded) <= peak(items()) < sum(by_name(offloaded).values())
-    assert [x.only_in for x in offloaded[:3]] == ["actor"] * 3
+    assert [x.only_in for x in offloaded[:3]] == [None, "actor", "actor"]  # Rollouts need weights.

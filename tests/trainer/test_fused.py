@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from mcore_patches.check.outcome import relative_error
-from mcore_trainer import load_model
+from mcore_trainer import load_model, log_probs
 from mcore_trainer.models import fused
 from mcore_trainer.models.scoring import Scoring
 from support.gradients import gradients, oracle_gradients
@@ -53,6 +53,14 @@ def test_shared_prompts_change_nothing(name, fields, checkpoint):
     assert model.is_fused == fields.get("fused_layers", True)
     expected = expected_outcome(checkpoint(name), *inputs)
     assert_close(outcome(model, *inputs), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_field_that_changes_the_layers_is_not_passed_over(checkpoint):
+    plain, changed = (
+        log_probs(load_model(checkpoint("llama"), **fields), [torch.arange(9)])[0]
+        for fields in ({}, {"activation_func": torch.nn.functional.gelu})
+    )
+    assert not changed.allclose(plain, atol=1e-2)
 
 
 @pytest.mark.gpu

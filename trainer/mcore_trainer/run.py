@@ -46,9 +46,12 @@ class Run:
             _report_changes(self.start.progress.settings, self._settings)
 
     @property
+    def _progress(self) -> Progress:
+        return self.start.progress if self.start else Progress(0)
+
+    @property
     def is_finished(self) -> bool:
-        step = self.start.progress.step if self.start else 0
-        return min(step, last_logged_step(self._job.folder.path)) >= self._job.steps
+        return min(self._progress.step, last_logged_step(self._job.folder.path)) >= self._job.steps
 
     def finish(self, cluster: Cluster) -> None:
         from .workers.group import WorkerGroup
@@ -63,9 +66,7 @@ class Run:
             except WorkerDied as error:
                 self._stop.raise_if_made()  # The workers got the signal too.
                 newest = self._job.folder.newest() if self._begun else None
-                if newest and newest.progress.step > (
-                    self.start.progress.step if self.start else 0
-                ):
+                if newest and newest.progress.step > self._progress.step:
                     self.start, self._weights_only, restarts = newest, False, 0
                 if (restarts := restarts + 1) > limit:
                     raise WorkerDied(
@@ -75,7 +76,7 @@ class Run:
                 logger.error("A worker died; restart %d of %d. %s", restarts, limit, error)
 
     def attempt(self, workers: WorkerGroup) -> None:
-        job, progress = self._job, self.start.progress if self.start else Progress(0)
+        job = self._job
         workers.start(job.steps, self._shared)
         if self.start:
             workers.load(self.start.path, self._weights_only)
@@ -84,7 +85,7 @@ class Run:
         if not self._begun:  # Only now, so that a job that cannot start changes no file.
             job.folder.begin(job.config, workers.report, self.start)
             self._begun = True
-        Loop(job, workers, replace(progress, settings=self._settings), self._stop).run()
+        Loop(job, workers, replace(self._progress, settings=self._settings), self._stop).run()
 
 
 def _settings(job: Job) -> dict[str, Any]:

@@ -5,7 +5,7 @@ It reads the mcore layer's own weights. Anything but a pack with a `Sharing` tak
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,10 +21,8 @@ from mcore_compat.kernels.varlen import flash_attention, flash_fits
 from ..spans import spans
 
 _LONG = 2048  # Beyond it, Transformer Engine's kernels gain more than their launches cost.
-_NOT_FUSED = (
-    *("multi_latent_attention", "experimental_attention_variant", "fp8", "window_size"),
-    *("attention_dropout", "hidden_dropout", "fp32_residual_connection", "rotary_interleaved"),
-)
+# Starts of the names of config fields that leave a layer's function as it is.
+_HARMLESS = ("recompute_", "num_layers_in_", "use_te", "fused_layers")
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,12 @@ class Sharing:
         return cls(whole.params, kept, Copies.of(sources, model.device), turns)
 
 
-def can_fuse(config: Any) -> bool:
+def can_fuse(config: Any, overrides: Mapping[str, Any]) -> bool:
     whole = config.tensor_model_parallel_size == config.context_parallel_size == 1
-    return whole and not any(getattr(config, name, None) for name in _NOT_FUSED)
+    variant = getattr(config, "experimental_attention_variant", None)
+    plain = not config.multi_latent_attention and not variant
+    unchanged = all(name.startswith(_HARMLESS) for name in overrides)
+    return whole and plain and unchanged and overrides.get("fused_layers", True)
 
 
 def fuse(layer: Any) -> None:

@@ -49,7 +49,7 @@ class Model(GPTModel):
         if not latent and not partial and factor != 1:  # On queries and keys, so twice on scores.
             fields["softmax_scale"] = factor**2 * width**-0.5
         fields |= overrides
-        fused_layers = fields.pop("fused_layers", True)
+        fields.pop("fused_layers", None)
         groups = mcore_compat.process_groups()
         tied = hf.tie_word_embeddings or source.config.tie_word_embeddings
         with _refusals():
@@ -96,7 +96,7 @@ class Model(GPTModel):
             parameter.data = parameter.data.to(
                 torch.float32 if name.endswith(_KEPT_IN_FP32) else dtype
             )
-        self.is_fused = fused_layers and can_fuse(config)
+        self.is_fused = can_fuse(config, overrides)
         for layer in self.decoder.layers if self.is_fused else ():
             fuse(layer)
         # The gradient norm counts a weight on every rank only if it is marked as split, which mcore

@@ -17,7 +17,7 @@ from support.gradients import oracle_outcome, outcome
 from support.jobs import ROOT, TWO_RANKS, user_environment
 from support.layouts import RECOMPUTE, packed_params
 from support.models import available, needs_gdn, needs_gdn2, random_sequences, save_tiny
-from support.patches import assert_needed, fault_shown, release_in, skipping, status_of
+from support.patches import assert_needed, release_in, skipping, status_of
 from support.stock import batched, one_by_one, packed_log_probs, stock_model
 
 pytestmark = [pytest.mark.mcore, needs_gdn]
@@ -135,11 +135,6 @@ def test_the_layer_takes_cp_comm_type():
         def __init__(self, *args, **kwargs):
             super().__init__(*args, cp_comm_type="p2p", **kwargs)
 
-    # Some commits that call themselves 0.19 or 0.20 have the fault too, so no range is expected.
-    name = "gdn_cp_comm_type"
-    applied = status_of(name).state == "applied"
-    gdn_layer(kind=WithKeyword)
-    if applied:
-        with skipping(name), pytest.raises(TypeError, match="cp_comm_type"):
-            gdn_layer(kind=WithKeyword)
-        fault_shown(name)
+    assert_needed(
+        "gdn_cp_comm_type", partial(gdn_layer, kind=WithKeyword), TypeError, "cp_comm_type"
+    )

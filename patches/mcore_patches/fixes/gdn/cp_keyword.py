@@ -19,7 +19,7 @@ def _init(stock: Callable[..., None], *args: Any, cp_comm_type: Any = None, **kw
 
 def _refuses_it(module: ModuleType) -> bool:
     init = module.GatedDeltaNet.__init__
-    return mentions(init, "cp_size") and not takes(init, "cp_comm_type")
+    return mentions(init, "cp_size") and not (takes(init, "cp_comm_type") or takes(init, "kwargs"))
 
 
 PATCHES = (

@@ -65,11 +65,8 @@ class Batch:
 
     def select(self, rows: torch.Tensor | slice) -> Batch:
         """A copy of some samples."""
-
-        def positions(lengths: torch.Tensor) -> torch.Tensor:
-            return spans((lengths.cumsum(0) - lengths)[rows], lengths[rows])
-
-        in_samples, in_responses = positions(self.lengths), positions(self.response_lengths)
+        in_samples = _positions(self.lengths, rows)
+        in_responses = _positions(self.response_lengths, rows)
         return Batch(
             self.tokens[in_samples],
             self.lengths[rows].clone(),
@@ -79,6 +76,10 @@ class Batch:
         )
 
 
+def _positions(lengths: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
+    return spans((lengths.cumsum(0) - lengths)[rows], lengths[rows])
+
+
 def join(parts: Sequence[Fields]) -> Fields:
     """The fields of consecutive parts of a batch, as those of the whole."""
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -86,6 +87,5 @@ def join(parts: Sequence[Fields]) -> Fields:
 
 def reunite(parts: Sequence[Fields], rows: Sequence[torch.Tensor], batch: Batch) -> Fields:
     """The fields of `batch.select(x)` for each x of `rows`, as those of the whole."""
-    lengths, chosen = batch.response_lengths, torch.cat(list(rows))
-    places = spans((lengths.cumsum(0) - lengths)[chosen], lengths[chosen])
+    places = _positions(batch.response_lengths, torch.cat(list(rows)))
     return {name: x.index_copy(0, places, x) for name, x in join(parts).items()}

@@ -32,10 +32,10 @@ _COUNTS = "counts.json"
 
 
 def save_state(model: Model, optimizer: Optimizer, folder: Path) -> None:
-    slots = optimizer.slots()
+    slots, shards = optimizer.slots(), model.trained_shards()
     for kind, name in _FOLDERS.items():
         values = partial(_held, slots, kind)
-        write_shards(model, model.trained_shards(), values, folder / name, dtype=torch.float32)
+        write_shards(model, shards, values, folder / name, dtype=torch.float32)
     with together():
         if mcore_compat.process_groups().world.rank() == 0:
             counts = {"updates": optimizer.updates, "schedule": optimizer.schedule.num_steps}

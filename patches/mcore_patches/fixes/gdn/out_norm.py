@@ -20,10 +20,9 @@ _TAG = "sum_gradients_across_tp_domain"
 
 
 def _summed(group: Any, grad: Any) -> Any:
-    import torch.distributed as dist
+    from mcore_compat.collectives import summed
 
-    dist.all_reduce(grad := grad.clone(), group=group)
-    return grad
+    return summed(grad.clone(), group)
 
 
 def _init(stock: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:

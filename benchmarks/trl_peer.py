@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import workload
 from datasets import Dataset
+from reward import compute_score
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -29,10 +30,10 @@ def reward(completions: list[str], completion_ids: list[list[int]], **_: object)
     lengths = [len(ids) for ids in completion_ids]
     if lengths != [workload.NEW_TOKENS] * (workload.PROMPTS * workload.SAMPLES):
         raise RuntimeError(f"This is not the standard step: response lengths {lengths}")
-    return [workload.compute_score(text) for text in completions]
+    return [compute_score(text) for text in completions]
 
 
-def main(folder: Path, result: Path, steps: int, micro_batch: int) -> None:
+def main(result: Path, folder: Path, steps: int, micro_batch: int) -> None:
     lines = (folder / "prompts.jsonl").read_text().splitlines()
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
@@ -57,6 +58,7 @@ def main(folder: Path, result: Path, steps: int, micro_batch: int) -> None:
         train_dataset=Dataset.from_list([{"prompt": json.loads(x)["prompt"]} for x in lines]),
         callbacks=[clock],
     ).train()
+    print(f"\nTRL, micro-batches of {micro_batch}: {clock.seconds[1:]}", flush=True)
     result.write_text(json.dumps(clock.seconds[1:]))
 
 

@@ -1,7 +1,7 @@
-"""The model, prompts and reward of the standard step."""
+"""The models' shapes, and the standard step's model and prompts."""
 
 import json
-import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
+    DeepseekV3Config,
+    DeepseekV32Config,
+    LlamaConfig,
     PreTrainedConfig,
     PreTrainedTokenizerFast,
     Qwen3_5TextConfig,
@@ -25,6 +28,50 @@ QWEN3_06B = Qwen3Config(
     num_attention_heads=16,
     num_key_value_heads=8,
     head_dim=128,
+    tie_word_embeddings=True,
+)
+QWEN3_4B = Qwen3Config(
+    vocab_size=151_936,
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    tie_word_embeddings=True,
+)
+LLAMA_1B = LlamaConfig(
+    vocab_size=128_256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    tie_word_embeddings=True,
+)
+MLA_MOE = DeepseekV3Config(
+    hidden_size=2048,
+    intermediate_size=11_264,
+    moe_intermediate_size=1408,
+    num_hidden_layers=8,
+    first_k_dense_replace=1,
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    q_lora_rank=None,
+    n_routed_experts=64,
+    n_group=1,
+    topk_group=1,
+    num_experts_per_tok=6,
+    tie_word_embeddings=True,
+)
+DSA = DeepseekV32Config(
+    hidden_size=2048,
+    intermediate_size=11_264,
+    num_hidden_layers=8,
+    first_k_dense_replace=8,
+    num_attention_heads=32,
+    num_key_value_heads=32,
+    index_n_heads=32,
     tie_word_embeddings=True,
 )
 QWEN3_5_08B = Qwen3_5TextConfig(
@@ -48,9 +95,14 @@ def random_model(config: PreTrainedConfig) -> Any:
     return model
 
 
-def compute_score(solution_str: str, **_: object) -> float:
-    """Arbitrary, but different within a group, so that advantages are not zero."""
-    return zlib.crc32(solution_str.encode()) / 2**32
+def lengths(prompt_tokens: int, responses: Sequence[int]) -> str:
+    low, high = min(responses), max(responses)
+    return f"{prompt_tokens} + {low}" + (f" to {high}" if high > low else "")
+
+
+def chosen(cases: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    """The cases with one of these in their name; with none, all."""
+    return [case for case in cases if any(name in case.name for name in names or [""])]
 
 
 def prepare(folder: Path) -> None:

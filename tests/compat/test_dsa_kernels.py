@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from mcore_compat.kernels.dsa import spans as chunking
 from mcore_compat.kernels.dsa.attention import selection_mask, sparse_attention
 from mcore_compat.kernels.dsa.loss import Teacher, indexer_loss
-from mcore_compat.kernels.dsa.selection import Index, index_scores, select_keys
+from mcore_compat.kernels.dsa.selection import Index, index_scores, select_keys, top_columns
 from mcore_compat.kernels.dsa.spans import Spans
 from support.kernels import check, fp32
 
@@ -66,6 +66,15 @@ def test_index_scores(heads, width, relu, paged, dtype):
         index, slots = index._replace(key=index.key[order]), order.argsort().repeat(11, 1)
     for function in (index_scores.triton, index_scores.reference):
         check(function(*index.of(rows), spans.of(rows), window, slots), expected)
+
+
+@pytest.mark.parametrize(("width", "k"), [(9, 1), (128, 127), (4300, 2048), (16384, 2048)])
+def test_top_columns(width, k):
+    scores = torch.randn(5, width)
+    scores[0], scores[1], scores[2] = -torch.inf, scores[1].round(), -scores[2].abs()
+    scores[3, 3:] = -torch.inf
+    expected = top_columns.reference(scores, k).sort().values
+    assert top_columns.triton(scores, k).equal(expected)
 
 
 @pytest.mark.parametrize("topk", [1, 20, 91, 500])

@@ -4,12 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mcore_compat.kernels import log_probs
-from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
-from mcore_compat.kernels.dsa.masked_triton import MaskedAttention
+from mcore_compat.kernels import linear, log_probs
+from mcore_compat.kernels.add_norm import add_norm
+from mcore_compat.kernels.cache_write import Placement, rotate_starts, write_gqa, write_mla
 from mcore_compat.kernels.experts import ExpertWeights, grouped_linear, mix_experts
+from mcore_compat.kernels.flash import CausalAttention, Segments
 from mcore_compat.kernels.gated_linear import gated_linear
-from mcore_compat.kernels.heads import Copies, split_heads
+from mcore_compat.kernels.heads import split_heads
+from mcore_compat.kernels.logits import logit_grads, part_stats
 from mcore_compat.kernels.paged_attention import PAGE, Pages, bundle_size, paged_attention
 from mcore_compat.kernels.pointwise import rms_norm, swiglu
 from mcore_compat.kernels.rope import rope
@@ -45,14 +47,32 @@ def with_gradients(function, tensors, *rest):
     return *outputs, *torch.autograd.grad(outputs, [x for x in leaves if x is not None], grads)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(3, 40), (1030, 8), (5, 2560)])
+@pytest.mark.parametrize(("adds", "centered"), [(False, False), (True, True)])
+def test_add_norm(rows, width, adds, centered, dtype):
+    x, add = torch.randn(2, rows, width, dtype=dtype)
+    tensors = x, add if adds else None, torch.randn(width, dtype=dtype)
+    expected = with_gradients(add_norm.reference, fp32(*tensors), 0.1, centered)
+    actual = with_gradients(add_norm.triton, tensors, 0.1, centered)
+    for pair in zip(actual, expected, strict=True):
+        check(*pair)
+
+
+@pytest.mark.parametrize(("rows", "n", "k"), [(1, 1, 40), (16, 37, 1024), (29, 48, 1100)])
+@pytest.mark.parametrize(("biased", "gated"), [(False, False), (True, False), (False, True)])
+def test_linear(rows, n, k, biased, gated, dtype):
+    x, weight = torch.randn(rows, k, dtype=dtype), torch.randn(n * (1 + gated), k, dtype=dtype) / 8
+    tensors = x, weight, torch.randn(n, dtype=dtype) if biased else None
+    check(linear.launch(*tensors, gated), linear.linear.reference(*fp32(*tensors), gated))
+
+
 @pytest.mark.parametrize("shape", [(8, 2, 128), (1, 7, 64), (3, 1, 48)])
 @pytest.mark.parametrize("normed", [False, True])
 def test_split_heads(shape, normed, dtype):
     groups, queries, width = shape
     tensors = [torch.randn(6, groups, queries + 2, width, dtype=dtype)]
     tensors += [torch.randn(width, dtype=dtype) if normed else None for _ in range(2)]
-    copies = Copies.of(torch.tensor([0, 1, 2, 0, 1, 3, 4, 0, 5]), tensors[0].device)
-    rest = 0.1, torch.cat(placement(6, width // 2, 6)[:2], dim=1), copies
+    rest = 0.1, torch.cat(placement(6, width // 2, 6)[:2], dim=1)
     expected = with_gradients(split_heads.reference, fp32(*tensors), *rest)
     for pair in zip(with_gradients(split_heads.triton, tensors, *rest), expected, strict=True):
         check(*pair)
@@ -97,9 +117,22 @@ def test_write_mla(heads, rank, tail, dtype):
     inputs = [torch.randn(shape, dtype=dtype) for shape in shapes]
     at, cache = placement(5, tail // 2, 32), torch.randn(32, 1, rank + tail, dtype=dtype)
     (cache32,) = fp32(cache)
-    expected = write_mla.reference(*fp32(*inputs), 0.1, at, cache32)
-    check(write_mla.triton(*inputs, 0.1, at, cache), expected)
+    out = inputs[0] if heads == 16 else torch.randn(5, heads, rank + tail, dtype=dtype)
+    (expected,) = fp32(out)
+    write_mla.reference(*fp32(*inputs), 0.1, at, cache32, expected)
+    write_mla.triton(*inputs, 0.1, at, cache, out)
+    check(out, expected)
     check(cache, cache32)
+
+
+@pytest.mark.parametrize(("heads", "width", "half"), [(64, 128, 32), (3, 20, 6)])
+@pytest.mark.parametrize("pairs", [False, True])
+def test_rotate_starts(heads, width, half, pairs, dtype):
+    x, at = torch.randn(5, heads, width, dtype=dtype), placement(5, half, 5)
+    (expected,) = fp32(x)
+    rotate_starts.reference(expected, at, pairs)
+    rotate_starts.triton(x, at, pairs)
+    check(x, expected)
 
 
 @pytest.mark.parametrize("longest", [100, 700], ids=["whole", "split"])
@@ -123,7 +156,7 @@ def test_paged_attention(heads, groups, key, value, row, longest, dtype):
     check(paged_attention.triton(query, cache, pages, 2 * key**-0.5, value), expected)
 
 
-@pytest.mark.parametrize(("tokens", "fan_out"), [(3, 2), (90, 3), (20, 1)])
+@pytest.mark.parametrize(("tokens", "fan_out"), [(3, 2), (90, 3), (20, 1), (300, 3)])
 def test_grouped_linear(tokens, fan_out, dtype):
     x = torch.randn(tokens, 136, dtype=dtype)
     weights = [torch.randn(72, 136, dtype=dtype) / 8 for _ in range(5)]
@@ -174,21 +207,23 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
     assert (logits >= lowest_kept(logits, 1.3, top_k, top_p)[:, None]).equal(cut.isfinite())
 
 
-@pytest.mark.parametrize("vocabulary", [12, 9000])
-def test_log_prob_kernels(vocabulary, dtype):
-    inputs = torch.randn(5, vocabulary) * 6 + 30, torch.randint(vocabulary, (5,)), 0.6
-    stats = log_probs.row_stats.reference(*inputs)
-    check(log_probs.row_stats.triton(*inputs), stats)
-    grads = torch.randn(5, 2)
-    expected = log_probs.logit_grads.reference(*inputs, stats, grads, torch.float32)
-    check(log_probs.logit_grads.triton(*inputs, stats, grads, dtype), expected)
+@pytest.mark.parametrize(("rows", "vocabulary", "width"), [(5, 12, 40), (131, 600, 128)])
+def test_log_prob_kernels(rows, vocabulary, width, dtype):
+    hidden, weight = (torch.randn(x, width, dtype=dtype) / 2 + 0.5 for x in (rows, vocabulary))
+    targets = torch.randint(vocabulary, (rows,))
+    targets[:3] = torch.tensor([-1, vocabulary, vocabulary - 1])  # Two are another rank's.
+    stats = part_stats.reference(*fp32(hidden, weight), targets, 0.6)
+    check(log_probs._merged(part_stats.triton(hidden, weight, targets, 0.6)), stats)
+    rest = targets, 0.6, torch.cat([torch.randn(2, rows), stats[1:, 0]])
+    expected = logit_grads.reference(*fp32(hidden, weight), *rest)
+    check(logit_grads.triton(hidden, weight, *rest), expected)
 
 
 def test_token_log_probs_equal_autograd_on_whole_logits(dtype, device, monkeypatch):
     monkeypatch.setitem(log_probs._CHUNK_LOGITS, device.type, 1)
-    ours = [(torch.randn(rows, 32) / 2).to(dtype).requires_grad_() for rows in (300, 50)]
+    ours = [(torch.randn(rows, 32) / 2).to(dtype).requires_grad_() for rows in (70, 600)]
     theirs = [x.detach().float().requires_grad_() for x in ours]
-    targets, weights = torch.randint(50, (300,)), torch.randn(2, 300)
+    targets, weights = torch.randint(600, (70,)), torch.randn(2, 70)
     actual = torch.stack(log_probs.token_log_probs(*ours, targets, 1.5))
     policy = torch.distributions.Categorical(logits=theirs[0] @ theirs[1].T / 1.5)
     expected = torch.stack([policy.log_prob(targets), policy.entropy()])
@@ -227,13 +262,43 @@ def test_the_causal_kernel_for_narrow_values(dtype):
     *ours, grad = (torch.randn(170, 2, x, dtype=dtype) for x in (192, 192, 128, 128))
     theirs = [x.requires_grad_() for x in fp32(*ours)]
     expected = varlen_attention(*theirs, boundaries, 130, scale=0.1)
-    actual = MaskedAttention.apply(*(x.requires_grad_() for x in ours), boundaries, 0.1)
+    actual = CausalAttention.apply(
+        *(x.requires_grad_() for x in ours), Segments.apart(boundaries, 130), 0.1
+    )
     check(actual.detach(), expected.detach())
     grads = (
         torch.autograd.grad(actual, ours, grad),
         torch.autograd.grad(expected, theirs, grad.float()),
     )
     for pair in zip(*grads, strict=True):
+        check(*pair)
+
+
+@pytest.mark.parametrize(
+    ("groups", "queries", "key", "value"), [(2, 2, 128, 128), (1, 7, 24, 24), (2, 1, 192, 128)]
+)
+def test_segments_see_their_prefix(groups, queries, key, value, dtype):
+    """A sequence alone, then a prefix of 70 tokens with three continuations."""
+    table = [[3, 73, 0, 0, 150], [0, 3, 0, 0, 3]]
+    table += [[start, stop, 3, 73, stop] for start, stop in ((73, 74), (74, 140), (140, 150))]
+    visible = torch.zeros(150, 150, dtype=torch.bool)
+    for start, stop, prefix, prefix_stop, _ in table:
+        visible[start:stop, start:stop] = visible[start:stop, prefix:prefix_stop] = True
+    shapes = (groups * queries, key), (groups, key), (groups, 16 + value)
+    tensors = [torch.randn(150, *shape, dtype=dtype) for shape in shapes]
+
+    def ours(q, k, v):
+        return CausalAttention.apply(
+            q, k, v[..., 16:], Segments(torch.tensor(table).int(), 70), 0.1
+        )
+
+    def dense(q, k, v):
+        k, v = (x.repeat_interleave(queries, dim=1) for x in (k, v[..., 16:]))
+        scores = (torch.einsum("qhd,khd->hqk", q, k) * 0.1).masked_fill(~visible.tril(), -torch.inf)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+    expected = with_gradients(dense, fp32(*tensors))
+    for pair in zip(with_gradients(ours, tensors), expected, strict=True):
         check(*pair)
 
 
@@ -281,7 +346,7 @@ def test_rope(heads, width, pairs, dtype):
     check(ours.grad, theirs.grad)
 
 
-@pytest.mark.parametrize(("queries", "prompt"), [(2, 32), (4, 592), (7, 48)])
+@pytest.mark.parametrize(("queries", "prompt"), [(2, 32), (4, 599), (7, 41)])
 def test_bundles_read_their_common_pages_once(queries, prompt, dtype):
     """Five samples of a prompt, of which one is idle, then one of another, and an idle row."""
     lengths = torch.tensor([prompt + x for x in (1, 70, -prompt, 16, 5)] + [9, 0])
@@ -291,6 +356,8 @@ def test_bundles_read_their_common_pages_once(queries, prompt, dtype):
     size = bundle_size(queries)
     shared = [[prompt, 0 if row % size else min(size, 5 - row)] for row in range(5)] + [[0, 1]] * 2
     cache = torch.randn(7 * width * PAGE, 2, 64, dtype=dtype)
+    slots = Pages(table, lengths).slots()[:5, :prompt]
+    cache[slots] = cache[slots[0]]
     query, active = torch.randn(7, 2 * queries, 32, dtype=dtype), lengths > 0
     expected = paged_attention.reference(*fp32(query, cache), Pages(table, lengths), 0.2, 32)
     for row, (_, count) in enumerate(shared[:5]):

@@ -10,7 +10,7 @@ import torch
 import mcore_compat
 from mcore_compat.kernels import varlen
 from mcore_compat.kernels.dsa import selection
-from mcore_compat.kernels.dsa.masked_triton import MaskedAttention
+from mcore_compat.kernels.flash import CausalAttention, Segments
 from mcore_compat.kernels.gdn import chunked
 from mcore_patches.check import cases, stack
 from mcore_patches.check.advice import advice
@@ -93,7 +93,9 @@ def test_cudnn_is_named_as_the_back_end(capsys, monkeypatch):
 
 def test_the_back_end_is_read_from_the_graph(device):
     x = torch.randn(16, 1, 16, device=device, requires_grad=True)
-    output = MaskedAttention.apply(x, x, x, torch.tensor([0, 16], device=device).int(), 1.0)
+    output = CausalAttention.apply(
+        x, x, x, Segments.apart(torch.tensor([0, 16], device=device), 16), 1.0
+    )
     assert stack.back_end(output * 2) == "mcore-compat's Triton kernels"
     assert stack.back_end(x * 2) == "PyTorch"
 

@@ -52,7 +52,7 @@ EXACT = {"atol": 0, "rtol": 0}
 
 
 class LocalWorkers(Worker):
-    size, report = 1, {}
+    size, report, busy = 1, {}, 0.0
 
     def start(self, steps, shared):
         pass

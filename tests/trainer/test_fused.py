@@ -6,10 +6,13 @@ from torch.testing import assert_close
 
 from mcore_patches.check.outcome import relative_error
 from mcore_trainer import load_model, log_probs
+from mcore_trainer.batch import Batch
+from mcore_trainer.config.schema import Actor
 from mcore_trainer.models import fused
 from mcore_trainer.models.scoring import Scoring
+from mcore_trainer.workers.learner import micro_batches
 from support.gradients import gradients, oracle_gradients
-from support.models import oracle, oracle_log_probs, random_sequences, save_tiny
+from support.models import available, oracle, oracle_log_probs, random_sequences, save_tiny
 
 pytestmark = pytest.mark.mcore
 RESPONSES = torch.tensor([5, 1, 9, 4, 3, 2, 70, 6])
@@ -42,7 +45,13 @@ def expected_outcome(folder, sequences, weights):
     return {"scores": scores.detach()} | oracle_gradients(model, folder / "gradients")
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "name",
+    available(
+        *("llama", "qwen2", "qwen3", "qwen3_moe", "mla_direct_query", "mla_moe"),
+        *("dsa_yarn", "dsa_shared", "qwen3_5", "qwen3_5_moe"),
+    ),
+)
 @pytest.mark.parametrize(
     "fields",
     [{}, RECOMPUTE | {"recompute_num_layers": 1}, {"fused_layers": False}],
@@ -55,6 +64,29 @@ def test_shared_prompts_change_nothing(name, fields, checkpoint):
     assert_close(outcome(model, *inputs), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
+def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch):
+    monkeypatch.setattr(fused, "takes_large_tiles", lambda _: True)
+    inputs = samples(), torch.randn(100)
+    actual = outcome(load_model(checkpoint(name)), *inputs)
+    assert_close(actual, expected_outcome(checkpoint(name), *inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("once", "expected"),
+    [(True, [(0, 3), (3, 6), (6, 7), (7, 8)]), (False, [(0, 2), (2, 3), (3, 6), (6, 7), (7, 8)])],
+)
+def test_a_prompt_counts_once_where_it_is_held_once(once, expected, checkpoint, monkeypatch):
+    monkeypatch.setattr(fused, "takes_large_tiles", lambda _: once)
+    lengths = torch.tensor([len(x) for x in samples()])
+    batch, config = (
+        Batch(torch.cat(samples()), lengths, RESPONSES),
+        Actor(ppo_max_token_len_per_gpu=48),
+    )
+    runs = micro_batches(load_model(checkpoint("llama")), batch, config)
+    assert [(x.start, x.stop) for x in runs] == expected
+
+
 def test_a_field_that_changes_the_layers_is_not_passed_over(checkpoint):
     plain, changed = (
         log_probs(load_model(checkpoint("llama"), **fields), [torch.arange(9)])[0]
@@ -64,11 +96,16 @@ def test_a_field_that_changes_the_layers_is_not_passed_over(checkpoint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
-@pytest.mark.parametrize("long", [2048, 1], ids=["short", "as if long"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mla"])
+@pytest.mark.parametrize("long", [False, True], ids=["short", "as if long"])
 def test_in_bf16_they_are_as_close_as_mcores_layers(name, long, tmp_path, monkeypatch):
-    monkeypatch.setattr(fused, "_LONG", long)
-    folder, inputs = save_tiny(name, tmp_path, 0.05, head_dim=64), (samples(), torch.randn(100))
+    if long:
+        monkeypatch.setattr(fused, "_LONG", 1)
+        monkeypatch.setattr(fused, "_MOSTLY", 0)
+    folder, inputs = (
+        save_tiny(name, tmp_path, 0.05, **{} if name == "mla" else {"head_dim": 64}),
+        (samples(), torch.randn(100)),
+    )
     expected = expected_outcome(folder, *inputs)
 
     def worst_error(**fields):

@@ -217,7 +217,8 @@ def test_bundles_hold_only_what_their_rows_share(checkpoint, monkeypatch):
             rows = slice(row, row := row + count)
             assert 0 < count <= 8
             assert pages.shared[rows].tolist()[1:] == [[slots, 0]] * (count - 1)
-            assert (pages.slots()[rows, :slots] == pages.slots()[row - 1, :slots]).all()
+            held = cache[pages.slots()[rows, :slots]]
+            assert (held == held[0]).all()
             assert ((pages.lengths[rows] == 0) | (pages.lengths[rows] > slots)).all()
             saved.append(slots * (count - 1))
         return attend(query, cache, pages, *rest)
@@ -225,4 +226,4 @@ def test_bundles_hold_only_what_their_rows_share(checkpoint, monkeypatch):
     monkeypatch.setattr(blocks, "paged_attention", checked)
     engine = Engine(model, max_length=64, max_sequences=24, eager=True)
     engine.generate(prompts_of(33, 1, 32, 40), 11, Sampling(12, stop_tokens=frozenset(range(9))))
-    assert max(saved) == 32 * 7
+    assert max(saved) == 39 * 7

@@ -48,6 +48,21 @@ def test_every_sequence_reads_back_its_own_tokens(seed):
     assert len(finished) == len(set(finished)) == 6 * n
 
 
+@pytest.mark.parametrize(
+    ("pages", "rows", "longest"),
+    [(999, 2, 8), (999, 1, 2), (52, 2, 2)],
+    ids=["free", "queue", "tight"],
+)
+def test_rounds_grow_only_while_that_holds_nothing_up(pages, rows, longest):
+    scheduler = Scheduler([[Sample([1, 2], 110)] for _ in range(2)], pages, 4, rows, steps=2)
+    steps = []
+    while sum(steps) < 96:
+        steps.append((round_ := scheduler.plan()).steps)
+        for sample in round_.rows:
+            sample.completion.tokens += [0] * round_.steps
+    assert (steps[0], steps[-1]) == (2, longest)
+
+
 def test_a_waiting_sequence_takes_a_finished_ones_row():
     samples = [Sample([1, 2], 50) for _ in range(3)]
     scheduler = Scheduler([[x] for x in samples], pages=99, page_size=4, rows=2, steps=1)

@@ -57,8 +57,10 @@ class Loop:
     def _step(self) -> None:
         step, (epoch, prompts) = self._done.step + 1, next(self._batches)
         metrics: Metrics = {"training/epoch": epoch}
+        busy = self._workers.busy
         with timed(metrics, "step"):
             metrics |= self._ppo.step(step, prompts)
+        metrics["timing_s/workers"] = self._workers.busy - busy
         seconds = metrics["perf/time_per_step"] = metrics["timing_s/step"]
         metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / seconds / self._workers.size
         self._taken += 1

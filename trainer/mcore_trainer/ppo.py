@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from .algorithms.advantages import at_last_token, gae, gae_of_kept, grpo, sample_sums
@@ -130,7 +131,9 @@ class PPO:
         self, samples: list[Prompt], completions: list[Completion], kind: str
     ) -> list[Result]:
         config, trainer = self._config, self._config.trainer
-        texts = [self._tokenizer.decode(x.tokens, skip_special_tokens=True) for x in completions]
+        # Of a list, the tokenizer would first check each item in Python.
+        tokens = (np.array(x.tokens) for x in completions)
+        texts = [self._tokenizer.decode(x, skip_special_tokens=True) for x in tokens]
         scored = zip(self._rewards.score(samples, texts), completions, strict=True)
         results = [with_reward(result, len(x.tokens), config.reward) for result, x in scored]
         wanted = {

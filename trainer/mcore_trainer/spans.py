@@ -34,14 +34,22 @@ def repeated_starts(
     return repeats
 
 
-def runs_within(sizes: Sequence[int], budget: float, max_count: int | None = None) -> list[slice]:
-    """Cut items into consecutive runs that fit a budget. An item over the budget runs alone."""
+def runs_within(
+    sizes: Sequence[int],
+    budget: float,
+    max_count: int | None = None,
+    shared: Sequence[int] | None = None,
+) -> list[slice]:
+    """Cut items into consecutive runs that fit a budget. An item over the budget runs alone.
+
+    What an item has `shared` with the one before counts only at the start of a run.
+    """
     runs, start, used = [], 0, 0
     for index, size in enumerate(sizes):
-        if index > start and (used + size > budget or index - start == max_count):
+        used += size - (shared[index] if shared and index else 0)
+        if index > start and (used > budget or index - start == max_count):
             runs.append(slice(start, index))
-            start, used = index, 0
-        used += size
+            start, used = index, size
     return [*runs, slice(start, len(sizes))] if sizes else []
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .overlap import overlapping, take_turn
 from .pointwise import rms_norm
 from .twin import Twin
 
@@ -89,8 +90,10 @@ def _write_gqa_kernel(
     PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One program for each token and group: its query heads, then its key, then its value."""
+    take_turn(OVERLAP)
     token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head = tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK_HALF)[None, :]
@@ -141,7 +144,7 @@ def _write_gqa_triton(
     out = qkv.new_empty(len(qkv), groups * queries, width)
     blocks = triton.next_power_of_2(queries + 2), triton.next_power_of_2(width // 2)
     _write_gqa_kernel[len(qkv), groups](
-        qkv, q_norm, k_norm, *at, cache, out, eps, *sizes, *blocks, num_warps=1
+        qkv, q_norm, k_norm, *at, cache, out, eps, *sizes, *blocks, num_warps=1, **overlapping(qkv)
     )
     return out
 
@@ -156,13 +159,14 @@ def _write_mla(
     eps: float,
     at: Placement,
     cache: torch.Tensor,
-) -> torch.Tensor:
-    """Cache the down projection `kv`; return the rotated tail of each `[tokens, heads]` query."""
+    out: torch.Tensor,
+) -> None:
+    """Cache the down projection `kv`. Each query's tail, rotated, ends a row of `out`."""
     rank = len(kv_norm)
     latent = F.rms_norm(kv[:, None, :rank], [rank], kv_norm, eps)
     key, tail = kv[:, None, rank:], query[..., rank - kv.shape[1] :]
     cache[at.slots] = torch.cat([latent, rotate(key[..., 0::2], key[..., 1::2], at)], dim=-1)
-    return rotate(tail[..., 0::2], tail[..., 1::2], at)
+    out[..., -tail.shape[-1] :] = rotate(tail[..., 0::2], tail[..., 1::2], at)
 
 
 @triton.jit
@@ -174,9 +178,14 @@ def _rotate_pairs(
     cos: tl.tensor,
     sin: tl.tensor,
     HALF: tl.constexpr,
+    STEP: tl.constexpr = 2,
 ) -> None:
-    even = tl.load(source + 2 * pair, mask=inside, other=0.0).to(tl.float32)
-    odd = tl.load(source + 2 * pair + 1, mask=inside, other=0.0).to(tl.float32)
+    """Partners are neighbours or, with a STEP of 1, half a width apart, as in the target."""
+    even = tl.load(source + STEP * pair, mask=inside, other=0.0).to(tl.float32)
+    odd = tl.load(source + STEP * pair + (1 if STEP == 2 else HALF), mask=inside, other=0.0).to(
+        tl.float32
+    )
+    tl.debug_barrier()  # The target may be the source.
     tl.store(target + pair, even * cos - odd * sin, mask=inside)
     tl.store(target + HALF + pair, odd * cos + even * sin, mask=inside)
 
@@ -193,6 +202,7 @@ def _write_mla_kernel(
     out_ptr: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     HALF: tl.constexpr,
@@ -215,7 +225,7 @@ def _write_mla_kernel(
     _rotate_pairs(source + RANK, row + RANK, pair, pair < HALF, cos, sin, HALF)
     head = tl.arange(0, BLOCK_HEADS)[:, None]
     tail = query_ptr + (token * HEADS + head + 1) * WIDTH - 2 * HALF
-    out = out_ptr + (token * HEADS + head) * 2 * HALF
+    out = out_ptr + (token * HEADS + head + 1) * OUT_WIDTH - 2 * HALF
     _rotate_pairs(tail, out, pair, (head < HEADS) & (pair < HALF), cos, sin, HALF)
 
 
@@ -226,14 +236,50 @@ def _write_mla_triton(
     eps: float,
     at: Placement,
     cache: torch.Tensor,
-) -> torch.Tensor:
+    out: torch.Tensor,
+) -> None:
     tokens, heads, width = query.shape
     sizes = heads, len(kv_norm), at.cos.shape[1]
-    out = query.new_empty(tokens, heads, 2 * at.cos.shape[1])
     _write_mla_kernel[(tokens,)](
-        query, kv, kv_norm, *at, cache, out, eps, width, *sizes, *map(triton.next_power_of_2, sizes)
+        *(query, kv, kv_norm, *at, cache, out, eps, width, out.shape[2], *sizes),
+        *map(triton.next_power_of_2, sizes),
     )
-    return out
 
 
 write_mla = Twin(_write_mla, _write_mla_triton)
+
+
+def _rotate_starts(heads: torch.Tensor, at: Placement, pairs: bool) -> None:
+    """RoPE in place on the start of `[tokens, heads, width]`. With `pairs`, partners adjoin."""
+    lead = heads[..., : 2 * at.cos.shape[1]]
+    first, second = (lead[..., 0::2], lead[..., 1::2]) if pairs else lead.chunk(2, dim=-1)
+    lead.copy_(rotate(first, second, at))
+
+
+@triton.jit
+def _rotate_starts_kernel(
+    heads_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    token, head = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_HEADS)[:, None]
+    pair, lead = tl.arange(0, BLOCK_HALF)[None, :], heads_ptr + (token * HEADS + head) * WIDTH
+    cos = tl.load(cos_ptr + token * HALF + pair, mask=pair < HALF, other=0.0)
+    sin = tl.load(sin_ptr + token * HALF + pair, mask=pair < HALF, other=0.0)
+    _rotate_pairs(lead, lead, pair, (head < HEADS) & (pair < HALF), cos, sin, HALF, STEP)
+
+
+def _rotate_starts_triton(heads: torch.Tensor, at: Placement, pairs: bool) -> None:
+    sizes = heads.shape[1], at.cos.shape[1]
+    _rotate_starts_kernel[(len(heads),)](
+        heads, *at[:2], 1 + pairs, heads.shape[2], *sizes, *map(triton.next_power_of_2, sizes)
+    )
+
+
+rotate_starts = Twin(_rotate_starts, _rotate_starts_triton)

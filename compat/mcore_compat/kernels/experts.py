@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .hardware import takes_large_tiles
 from .pointwise import swiglu
 from .twin import Twin
 
@@ -74,12 +75,15 @@ def _grouped_linear_triton(
 ) -> torch.Tensor:
     count, (n, k) = len(experts.weights), experts.weights[0].shape
     out = x.new_empty(len(order), n)
-    block_m, block_n = 16 if len(order) <= 8 * count else 64, 64
+    block_m, block_n, block_k = 16 if len(order) <= 8 * count else 64, 64, 256 // x.element_size()
+    if len(order) > 128 * count and takes_large_tiles(x):  # A prefill, bound by arithmetic.
+        block_m, block_n, block_k = 128, 256, 64
     _grouped_linear_kernel[triton.cdiv(n, block_n), count](
         *(x, experts.addresses, order, bounds, out, len(order) // len(x), n, k),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK_K=256 // x.element_size(),
+        BLOCK_K=block_k,
+        num_warps=8 if block_m == 128 else 4,
     )
     return out
 

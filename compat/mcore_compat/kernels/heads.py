@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,29 +12,14 @@ import triton.language as tl
 from .twin import Twin
 
 
-class Copies(NamedTuple):
-    """Which token each row of keys and values is a copy of, and the reverse."""
-
-    sources: torch.Tensor
-    rows: torch.Tensor
-    bounds: torch.Tensor
-    """Token `t` has the rows `rows[bounds[t] : bounds[t + 1]]`."""
-
-    @classmethod
-    def of(cls, sources: torch.Tensor, device: torch.device) -> Copies:
-        bounds = F.pad(sources.bincount().cumsum(0), (1, 0))
-        return cls(*(x.to(device) for x in (sources, sources.argsort(stable=True), bounds)))
-
-
 def _split_heads(
     qkv: torch.Tensor,
     q_norm: torch.Tensor | None,
     k_norm: torch.Tensor | None,
     eps: float,
     turns: torch.Tensor,
-    copies: Copies,
 ) -> tuple[torch.Tensor, ...]:
-    """Queries for each token, and keys and values for each copy, normalised and rotated.
+    """Queries and keys, normalised and rotated, and a view of the values.
 
     `qkv` is `[tokens, groups, queries + 2, width]`. `turns` is `[tokens, width]`, in fp32: the
     cosines, and then the sines. Differentiable.
@@ -47,7 +32,7 @@ def _split_heads(
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
 
     query, key = place(qkv[:, :, :-2].flatten(1, 2), q_norm), place(qkv[:, :, -2], k_norm)
-    return query, *(x.index_select(0, copies.sources) for x in (key, qkv[:, :, -1]))
+    return query, key, qkv[:, :, -1]
 
 
 @triton.jit
@@ -77,7 +62,6 @@ def _forward_kernel(
     qkv_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     turns_ptr: tl.tensor,
-    sources_ptr: tl.tensor,
     out_ptr: tl.tensor,
     eps: tl.tensor,
     FIRST: tl.constexpr,
@@ -88,10 +72,7 @@ def _forward_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    token = row
-    if sources_ptr is not None:
-        token = tl.load(sources_ptr + row)
+    token = tl.program_id(0).to(tl.int64)
     fused, apart, inside, column = _tile(
         FIRST, COUNT, GROUPS, QUERIES, HALF, BLOCK_HEADS, BLOCK_HALF
     )
@@ -102,10 +83,9 @@ def _forward_kernel(
         factor = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         low, high = _halves(norm_ptr + column, column < HALF, HALF)
         first, second = first * factor * low, second * factor * high
-    if turns_ptr is not None:
-        cos, sin = _halves(turns_ptr + token * 2 * HALF + column, column < HALF, HALF)
-        first, second = first * cos - second * sin, second * cos + first * sin
-    out = out_ptr + row * GROUPS * COUNT * 2 * HALF + apart
+    cos, sin = _halves(turns_ptr + token * 2 * HALF + column, column < HALF, HALF)
+    first, second = first * cos - second * sin, second * cos + first * sin
+    out = out_ptr + token * GROUPS * COUNT * 2 * HALF + apart
     tl.store(out, first, inside)
     tl.store(out + HALF, second, inside)
 
@@ -115,8 +95,6 @@ def _backward_kernel(
     qkv_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     turns_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
-    bounds_ptr: tl.tensor,
     grad_ptr: tl.tensor,
     of_qkv_ptr: tl.tensor,
     of_norm_ptr: tl.tensor,
@@ -134,16 +112,7 @@ def _backward_kernel(
         FIRST, COUNT, GROUPS, QUERIES, HALF, BLOCK_HEADS, BLOCK_HALF
     )
     fused += token * GROUPS * (QUERIES + 2) * 2 * HALF
-    if rows_ptr is None:
-        first, second = _halves(grad_ptr + token * GROUPS * COUNT * 2 * HALF + apart, inside, HALF)
-    else:
-        first = tl.zeros([BLOCK_HEADS, BLOCK_HALF], tl.float32)
-        second = tl.zeros([BLOCK_HEADS, BLOCK_HALF], tl.float32)
-        for copy in range(tl.load(bounds_ptr + token), tl.load(bounds_ptr + token + 1)):
-            start = grad_ptr + tl.load(rows_ptr + copy) * GROUPS * COUNT * 2 * HALF
-            more_first, more_second = _halves(start + apart, inside, HALF)
-            first += more_first
-            second += more_second
+    first, second = _halves(grad_ptr + token * GROUPS * COUNT * 2 * HALF + apart, inside, HALF)
     if turns_ptr is not None:
         cos, sin = _halves(turns_ptr + token * 2 * HALF + column, column < HALF, HALF)
         first, second = first * cos + second * sin, second * cos - first * sin
@@ -185,31 +154,30 @@ class _SplitHeads(torch.autograd.Function):
         k_norm: torch.Tensor | None,
         eps: float,
         turns: torch.Tensor,
-        copies: Copies,
     ) -> tuple[torch.Tensor, ...]:
         ctx.save_for_backward(None if q_norm is None and k_norm is None else qkv, q_norm, k_norm)
-        ctx.rest = qkv.shape, eps, turns, copies
+        ctx.rest = qkv.shape, eps, turns
         outputs = []
-        parts = (q_norm, turns, None), (k_norm, turns, copies.sources), (None, None, copies.sources)
-        for sizes, part in zip(_sizes(qkv.shape), parts, strict=True):
-            rows = len(qkv if part[2] is None else part[2])
-            outputs.append(out := qkv.new_empty(rows, qkv.shape[1] * sizes[1], qkv.shape[3]))
-            _forward_kernel[(rows,)](qkv, *part, out, eps, *sizes, num_warps=_warps(sizes))
-        return tuple(outputs)
+        for sizes, norm in zip(_sizes(qkv.shape), (q_norm, k_norm), strict=False):
+            outputs.append(out := qkv.new_empty(len(qkv), qkv.shape[1] * sizes[1], qkv.shape[3]))
+            _forward_kernel[(len(qkv),)](
+                qkv, norm, turns, out, eps, *sizes, num_warps=_warps(sizes)
+            )
+        return *outputs, qkv[:, :, -1]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (qkv, q_norm, k_norm), (shape, eps, turns, copies) = ctx.saved_tensors, ctx.rest
+        (qkv, q_norm, k_norm), (shape, eps, turns) = ctx.saved_tensors, ctx.rest
         of_qkv, of_norms = grads[0].new_empty(shape), []
-        parts = (q_norm, turns, None, None), (k_norm, turns, *copies[1:]), (None, None, *copies[1:])
+        parts = (q_norm, turns), (k_norm, turns), (None, None)
         for sizes, part, grad in zip(_sizes(shape), parts, grads, strict=True):
             terms = None if part[0] is None else torch.empty_like(turns)
             _backward_kernel[(shape[0],)](
                 qkv, *part, grad.contiguous(), of_qkv, terms, eps, *sizes, num_warps=_warps(sizes)
             )
             of_norms.append(None if terms is None else terms.sum(dim=0))
-        return of_qkv, *of_norms, None, None
+        return of_qkv, *of_norms, None
 
 
 split_heads = Twin(_split_heads, _SplitHeads.apply)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .hardware import takes_large_tiles
+from .overlap import overlapping, take_turn
 from .twin import Twin
 
 PAGE = 16  # Slots to a page.
@@ -31,9 +32,9 @@ class Pages(NamedTuple):
     lengths: torch.Tensor
     size: int = PAGE
     shared: torch.Tensor | None = None
-    """Bundles of up to `bundle_size` neighbours that begin with the same slots, which are then read
-    once. `[sequences, 2]`: how many slots, and in a bundle's first row how many sequences.
-    Every row is in a bundle, if only of one and with no slots."""
+    """Bundles of up to `bundle_size` neighbours that begin with the same tokens, which are then
+    read only from the first one's slots. `[sequences, 2]`: how many tokens, and in a bundle's first
+    row how many sequences. Every row is in a bundle, if only of one and with no tokens."""
 
     def slots(self) -> torch.Tensor:
         """`[sequences, positions]`"""
@@ -90,12 +91,14 @@ def _attend_kernel(
     BLOCK_MAIN: tl.constexpr,
     BLOCK_REST: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Some query heads of one group and sequence, over one split of its tokens.
 
     A cache row is MAIN columns and then REST. With LATENT both are key, and MAIN is the value too.
     The first SHARED_SPLITS cover a bundle's common slots, for the heads of all its sequences.
     """
+    take_turn(OVERLAP)
     programs: tl.constexpr = GROUPS * ((QUERIES + BLOCK_HEADS - 1) // BLOCK_HEADS)
     sequence, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     group, split, splits = program % GROUPS, tl.program_id(1), tl.num_programs(1)
@@ -163,7 +166,9 @@ def _merge_kernel(
     WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     head, split, column = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_WIDTH)
     part = head * splits + split
     log_sum = tl.load(log_sum_ptr + part, mask=split < splits, other=float("-inf"))
@@ -231,12 +236,14 @@ def attend(
         BLOCK_MAIN=block_main,
         BLOCK_REST=block_rest,
         **tiles,
+        **overlapping(query),
     )
     if splits > 1:
         block = triton.next_power_of_2(splits)
         _merge_kernel[(sequences * heads,)](
             *(parts, log_sum, out, splits, value_width, block, block_main),
             num_warps=1 if block * block_main <= 1024 else 4,
+            **overlapping(query),
         )
     return out
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .overlap import overlapping, take_turn
 from .twin import Twin
 
 
@@ -30,13 +31,16 @@ def _rms_norm(
 def _rms_norm_kernel(
     x_ptr: tl.tensor,
     add_ptr: tl.tensor,
+    sum_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     eps: tl.tensor,
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -45,28 +49,32 @@ def _rms_norm_kernel(
     if add_ptr is not None:
         total = x + tl.load(add_ptr + at, mask=inside, other=0.0).to(tl.float32)
         rounded = total.to(x_ptr.dtype.element_ty)
-        tl.store(x_ptr + at, rounded, mask=inside)
+        tl.store(sum_ptr + at, rounded, mask=inside)
         x = rounded.to(tl.float32)
     tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, mask=inside)
 
 
-def _rms_norm_triton(
+def launch_rms_norm(
     x: torch.Tensor,
     weight: torch.Tensor,
     eps: float,
     add: torch.Tensor | None = None,
     centered: bool = False,
+    total: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """`total` takes the sum in place of `x`."""
     rows, width = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(width)
     _rms_norm_kernel[(rows,)](
-        x, add, weight, out, eps, float(centered), width, block, num_warps=8 if block > 2048 else 4
+        *(x, add, x if total is None else total, weight, out, eps, float(centered), width, block),
+        num_warps=8 if block > 2048 else 4,
+        **overlapping(x),
     )
     return out
 
 
-rms_norm = Twin(_rms_norm, _rms_norm_triton)
+rms_norm = Twin(_rms_norm, launch_rms_norm)
 
 
 def _swiglu(x: torch.Tensor) -> torch.Tensor:
@@ -77,8 +85,13 @@ def _swiglu(x: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def _swiglu_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -90,7 +103,7 @@ def _swiglu_kernel(
 def _swiglu_triton(x: torch.Tensor) -> torch.Tensor:
     rows, width, block = len(x), x.shape[1] // 2, 1024
     out = x.new_empty(rows, width)
-    _swiglu_kernel[rows, triton.cdiv(width, block)](x, out, width, block)
+    _swiglu_kernel[rows, triton.cdiv(width, block)](x, out, width, block, **overlapping(x))
     return out
 
 

@@ -36,7 +36,7 @@ def varlen_attention(
     """
     # FlashAttention would leave tokens past the last boundary, and their gradients, unwritten.
     torch._assert_async(boundaries[-1] == len(query), "cu_seqlens must end at the token count")
-    if not flash_fits(query, value):
+    if not _flash_fits(query, value):
         return _by_length(query, key, value, boundaries, scale, causal, dropout)
     if causal and max_length > _LONG and _cudnn_is_faster(query, key, value):
         lengths = boundaries.diff().tolist()
@@ -44,31 +44,29 @@ def varlen_attention(
             return _long_ones_apart(query, key, value, lengths, scale, dropout)
     unpadded = _HAS_TRITON and _is_mla(query, key, value) and takes_large_tiles(query)
     if causal and unpadded and not dropout:
-        from .dsa.masked_triton import MaskedAttention
+        from .flash import CausalAttention, Segments
 
-        tensors = (x.contiguous() for x in (query, key, value))
-        return MaskedAttention.apply(*tensors, boundaries.int(), scale)
-    both = boundaries, max_length
-    return flash_attention(query, key, value, both, both, scale, causal, dropout)
+        segments = Segments.apart(boundaries, max_length)
+        return CausalAttention.apply(query, key, value, segments, scale)
+    return _flash(query, key, value, boundaries, max_length, scale, causal, dropout)
 
 
-def flash_attention(
+def _flash(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    queries: tuple[torch.Tensor, int],
-    keys: tuple[torch.Tensor, int],
+    boundaries: torch.Tensor,
+    max_length: int,
     scale: float,
-    causal: bool = True,
-    dropout: float = 0.0,
+    causal: bool,
+    dropout: float,
 ) -> torch.Tensor:
-    """Each side has its boundaries and its longest length. Fewer queries are a sequence's last."""
-    width = value.shape[-1]
+    width, boundaries = value.shape[-1], boundaries.int()
     if width < query.shape[-1]:
         value = F.pad(value, (0, query.shape[-1] - width))
     # The operator behind torch.nn.attention.varlen, which older releases of torch lack.
     output, *_ = torch.ops.aten._flash_attention_forward(
-        *(query, key, value, queries[0].int(), keys[0].int(), queries[1], keys[1]),
+        *(query, key, value, boundaries, boundaries, max_length, max_length),
         dropout_p=dropout,
         is_causal=causal,
         return_debug_mask=False,
@@ -77,7 +75,7 @@ def flash_attention(
     return output if output.shape[-1] == width else output[..., :width]
 
 
-def flash_fits(query: torch.Tensor, value: torch.Tensor) -> bool:
+def _flash_fits(query: torch.Tensor, value: torch.Tensor) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
@@ -123,8 +121,7 @@ def _long_ones_apart(
     for run, q, k, v in zip(runs, *parts, strict=True):
         if run[0] < _ALONE:
             within = torch.tensor([0, *accumulate(run)]).to(query.device, non_blocking=True)
-            both = within, max(run)
-            outputs.append(flash_attention(q, k, v, both, both, scale, True, dropout))
+            outputs.append(_flash(q, k, v, within, max(run), scale, True, dropout))
             continue
         if extra := -run[0] % _LENGTH_STEP:
             q, k, v = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (q, k, v))

@@ -16,7 +16,7 @@ _BACK_ENDS = {
     r"flash_attn.*FlashAttn": "flash-attn",
     r"fla\.ops\.gated_delta_rule": "fla's GDN kernels",
     r"fla\.ops\.kda": "fla's KDA kernels",
-    r"mcore_compat\.kernels\.dsa\.\w+_triton": "mcore-compat's Triton kernels",
+    r"mcore_compat\.kernels\.(flash|dsa\.\w+_triton)": "mcore-compat's Triton kernels",
 }
 
 

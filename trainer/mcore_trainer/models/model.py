@@ -98,7 +98,7 @@ class Model(GPTModel):
             )
         self.is_fused = can_fuse(config, overrides)
         for layer in self.decoder.layers if self.is_fused else ():
-            fuse(layer)
+            fuse(self, layer)
         # The gradient norm counts a weight on every rank only if it is marked as split, which mcore
         # does as part of random initialisation.
         for shard in self.shards().values():

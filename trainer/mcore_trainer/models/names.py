@@ -11,6 +11,13 @@ import torch
 from mcore_compat import gdn_variant
 
 Layout = Callable[[torch.Tensor, Any], Sequence[torch.Tensor | list[torch.Tensor]]]
+Weights = Mapping[str, torch.Tensor]
+
+
+def within(weights: Weights, prefix: str) -> Weights:
+    """The weights of one submodule, by their names inside it."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): x for name, x in weights.items() if name.startswith(start)}
 
 
 class Part(NamedTuple):

@@ -10,9 +10,9 @@ from mcore_compat import Pack, hidden_states, process_groups, token_log_probs
 from mcore_compat.collectives import summed
 
 from ..errors import InputError
-from ..spans import last_of_each, repeated_starts
-from .fused import Sharing
+from ..spans import last_of_each
 from .model import Model
+from .sharing import Sharing, shared_tokens
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,9 @@ class Scoring:
             raise InputError(f"Token {outside[0]} is outside the vocabulary of {model.vocab_size}.")
         sharing = None
         if model.is_fused:
-            # The prompt's last token predicts the first that is scored, so each sample keeps it.
-            prompts = lengths - counts - 1
-            shared = prompts * repeated_starts(lengths, prompts, tokens, routes)
-            sharing, kept = (
-                Sharing.of(model, lengths, shared),
-                last_of_each(lengths, lengths - shared),
-            )
+            shared = shared_tokens(lengths, counts, tokens, routes)
+            sharing = Sharing.of(model, lengths, shared)
+            kept = last_of_each(lengths, lengths - shared)
             tokens, lengths = tokens[kept], lengths - shared
             routes = None if routes is None else routes[kept]
         pack = Pack.share(tokens, lengths.tolist(), model.device, model.config)

@@ -5,21 +5,22 @@ Under tensor parallelism a block returns this rank's term of a sum.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from mcore_compat import process_groups
 from mcore_compat.collectives import joined, share_of_sum
 from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
+from mcore_compat.kernels.dsa.attention import sparse_attention
 from mcore_compat.kernels.experts import ExpertWeights, mix_experts
+from mcore_compat.kernels.linear import linear
 from mcore_compat.kernels.paged_attention import Pages, paged_attention
-from mcore_compat.kernels.pointwise import rms_norm, swiglu
+from mcore_compat.kernels.pointwise import rms_norm
 from mcore_compat.kernels.varlen import varlen_attention
 
-Weights = Mapping[str, torch.Tensor]
+from ..models.names import Weights, within
 
 
 class Prompts(NamedTuple):
@@ -27,12 +28,15 @@ class Prompts(NamedTuple):
 
     boundaries: torch.Tensor
     max_length: int
+    selection: torch.Tensor | None = None
+    """Under DSA, only these rows of the pack."""
 
-
-def within(weights: Weights, prefix: str) -> Weights:
-    """The weights of one submodule, by their names inside it."""
-    start = f"{prefix}."
-    return {name.removeprefix(start): x for name, x in weights.items() if name.startswith(start)}
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        if self.selection is not None:
+            return sparse_attention(query, key, value, self.selection, scale)
+        return varlen_attention(query, key, value, self.boundaries, self.max_length, scale=scale)
 
 
 class GQA:
@@ -58,21 +62,26 @@ class GQA:
         self, x: torch.Tensor, cache: torch.Tensor, at: Placement, context: Prompts | Pages
     ) -> torch.Tensor:
         w = self.weights
-        qkv = F.linear(x, w["linear_qkv.weight"], w.get("linear_qkv.bias"))
+        qkv = linear(x, w["linear_qkv.weight"], w.get("linear_qkv.bias"))
         if self.columns is not None:
             qkv = joined(qkv, self.tp, dim=1).index_select(1, self.columns)
         norms = w.get("q_layernorm.weight"), w.get("k_layernorm.weight")
         query = write_gqa(qkv, *norms, self.eps, at, cache, self.centered, self.gated)
         if isinstance(context, Prompts):
             key, value = cache[at.slots].chunk(2, dim=-1)
-            heads = varlen_attention(query, key, value, *context, scale=self.scale)
+            heads = context.attend(query, key, value, self.scale)
         else:
             heads = paged_attention(query, cache, context, self.scale, self.width)
         if self.gated:
             groups = self.cache_row[0]
             gates = qkv.view(len(x), groups, -1)[..., : -2 * self.width].chunk(2, dim=-1)[1]
             heads = heads.reshape(gates.shape) * gates.sigmoid()
-        return F.linear(heads.flatten(1), w["linear_proj.weight"])
+        return linear(heads.flatten(1), w["linear_proj.weight"])
+
+
+def _by_head(x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+    """Multiply each head of `[tokens, heads, width]` by a matrix of its own."""
+    torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
 
 
 class MLA:
@@ -94,28 +103,28 @@ class MLA:
         w = self.weights
         query = self._query(x).unflatten(1, (self.heads, -1))
         kv = self._compress(x, w["linear_kv_down_proj.weight"], self.cache_row[1])
-        rotated = write_mla(query, kv, w["kv_layernorm.weight"], self.eps, at, cache)
-        plain, up = query[..., : self.widths[0]], w["linear_kv_up_proj.weight"]
+        write = partial(write_mla, query, kv, w["kv_layernorm.weight"], self.eps, at, cache)
+        up = w["linear_kv_up_proj.weight"]
         if isinstance(context, Prompts):
-            rows = cache[at.slots]
-            expanded = F.linear(rows[:, 0, : self.rank], up).unflatten(1, (self.heads, -1))
-            key, value = expanded.split(self.widths, dim=-1)
-            key = torch.cat([key, rows[..., self.rank :].expand_as(rotated)], dim=-1)
-            query = torch.cat([plain, rotated], dim=-1)
-            heads = varlen_attention(query, key, value, *context, scale=self.scale)
+            write(query)
+            latent, tail = cache[at.slots].tensor_split([self.rank], dim=-1)
+            expanded = linear(latent[:, 0], up).unflatten(1, (self.heads, -1))
+            plain, value = expanded.split(self.widths, dim=-1)
+            key = torch.cat([plain, tail.expand(-1, self.heads, -1)], dim=-1)
+            heads = context.attend(query, key, value, self.scale)
         else:
             to_key, to_value = up.unflatten(0, (self.heads, -1)).split(self.widths, dim=1)
-            absorbed = (plain.transpose(0, 1) @ to_key).transpose(0, 1)
-            query = torch.cat([absorbed, rotated], dim=-1)
-            latent = paged_attention(query, cache, context, self.scale, self.rank)
-            heads = (latent.transpose(0, 1) @ to_value.mT).transpose(0, 1)
-        return F.linear(heads.flatten(1), w["linear_proj.weight"])
+            write(absorbed := x.new_empty(len(x), self.heads, self.cache_row[1]))
+            _by_head(query[..., : self.widths[0]], to_key, absorbed[..., : self.rank])
+            latent = paged_attention(absorbed, cache, context, self.scale, self.rank)
+            _by_head(latent, to_value.mT, heads := x.new_empty(len(x), self.heads, self.widths[1]))
+        return linear(heads.flatten(1), w["linear_proj.weight"])
 
     def _query(self, x: torch.Tensor) -> torch.Tensor:
         w = self.weights
         if "linear_q_proj.weight" in w:
-            return F.linear(x, w["linear_q_proj.weight"])
-        return F.linear(self.compress_query(x), w["linear_q_up_proj.weight"])
+            return linear(x, w["linear_q_proj.weight"])
+        return linear(self.compress_query(x), w["linear_q_up_proj.weight"])
 
     def compress_query(self, x: torch.Tensor) -> torch.Tensor:
         norm = self.weights["q_layernorm.weight"]
@@ -123,7 +132,7 @@ class MLA:
         return rms_norm(compressed, norm, self.eps)
 
     def _compress(self, x: torch.Tensor, weight: torch.Tensor, width: int) -> torch.Tensor:
-        latent = F.linear(x, weight)
+        latent = linear(x, weight)
         return latent if len(weight) == width else joined(latent, self.tp, dim=1)
 
 
@@ -134,8 +143,8 @@ class MLP:
         self.gate = weights.get("gate_weight")
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        output = F.linear(swiglu(F.linear(x, self.up)), self.down)
-        return output if self.gate is None else output * F.linear(x, self.gate).sigmoid()
+        output = linear(linear(x, self.up, gated=True), self.down)
+        return output if self.gate is None else output * linear(x, self.gate).sigmoid()
 
 
 class Experts:

@@ -18,7 +18,8 @@ from mcore_compat.kernels.paged_attention import Pages, bundle_size
 from mcore_compat.kernels.pointwise import rms_norm
 
 from ..models.model import Model
-from .blocks import GQA, MLA, MLP, Experts, Prompts, Weights, within
+from ..models.names import Weights, within
+from .blocks import GQA, MLA, MLP, Experts, Prompts
 from .gdn import GDN
 from .indexer import Indexer
 

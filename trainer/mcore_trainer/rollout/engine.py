@@ -18,7 +18,7 @@ from .cache import Cache, row_bytes
 from .decoder import Decoder
 from .interface import Completion, Sampling
 from .runner import Runner
-from .scheduler import Round, Sample, Scheduler, state_slots
+from .scheduler import STRETCH, Round, Sample, Scheduler, state_slots
 
 
 class Engine:
@@ -62,7 +62,7 @@ class Engine:
             self._generator,
             rows=self._rows,
             max_length=max_length,
-            steps=self._steps,
+            steps=STRETCH * self._steps,
             graphs=on_gpu and not eager,
         )
 
@@ -99,7 +99,7 @@ class Engine:
         for run in runs:
             self.runner.prefill(round_.prefills[run])
         self.runner.copy(round_)
-        results = self.runner.decode(round_.rows, rows, steps, sampling, grouped)
+        results = self.runner.decode(round_, rows, steps, sampling, grouped)
         ended = []
         for sample, (tokens, log_probs) in zip(round_.rows, results, strict=True):
             sample.completion.tokens += tokens

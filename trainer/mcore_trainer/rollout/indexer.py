@@ -7,12 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mcore_compat.kernels.cache_write import Placement, rotate
+from mcore_compat.kernels.cache_write import Placement, rotate_starts
 from mcore_compat.kernels.dsa.selection import Index, best_keys, select_keys
 from mcore_compat.kernels.dsa.spans import Spans
+from mcore_compat.kernels.linear import linear
 from mcore_compat.kernels.paged_attention import Pages
 
-from .blocks import MLA, Prompts, Weights
+from ..models.names import Weights
+from .blocks import MLA, Prompts
+
+_MASKED_UP_TO = 4  # Times top-k. In prompts up to this long, masking keys beats gathering latents.
 
 
 class Indexer:
@@ -28,20 +32,23 @@ class Indexer:
     def __call__(
         self, x: torch.Tensor, cache: torch.Tensor, at: Placement, context: Prompts | Pages
     ) -> Prompts | Pages:
-        """What each token attends to: the slots of its top-k keys, or the whole short prompt."""
+        """What each token attends to: its top-k keys, or the whole short prompt."""
         w = self.weights
         norm = w["k_norm.weight"], w["k_norm.bias"]
-        key = F.layer_norm(F.linear(x, w["linear_wk.weight"]), [self.width], *norm, self.eps)
+        key = F.layer_norm(linear(x, w["linear_wk.weight"]), [self.width], *norm, self.eps)
         cache[at.slots] = key = self._rope(key, at).squeeze(1)
         if isinstance(context, Prompts) and context.max_length <= self.topk:
             return context
-        query = self._rope(F.linear(self.attention.compress_query(x), w["linear_wq_b.weight"]), at)
+        query = self._rope(linear(self.attention.compress_query(x), w["linear_wq_b.weight"]), at)
         # The factors change no ranking, but they round the weights as the learner's do.
-        weights = F.linear(x, w["linear_weights_proj.weight"])
+        weights = linear(x, w["linear_weights_proj.weight"])
         weights = weights * query.shape[1] ** -0.5 * self.width**-0.5
         if isinstance(context, Prompts):
             spans = Spans.causal(context.boundaries, len(x))
-            slots = at.slots[select_keys(Index(query, weights, key), spans, self.topk)]
+            selection = select_keys(Index(query, weights, key), spans, self.topk)
+            if context.max_length <= _MASKED_UP_TO * self.topk:
+                return context._replace(selection=selection)
+            slots = at.slots[selection]
         else:
             spans = Spans(torch.zeros_like(context.lengths), context.lengths)
             held = context.slots()
@@ -52,7 +59,5 @@ class Indexer:
 
     def _rope(self, x: torch.Tensor, at: Placement) -> torch.Tensor:
         """`[tokens, heads, width]`, with the start of each head rotated."""
-        heads, turned = x.unflatten(1, (-1, self.width)), 2 * at.cos.shape[1]
-        lead = heads[..., :turned]
-        halves = (lead[..., 0::2], lead[..., 1::2]) if self.pairs else lead.chunk(2, dim=-1)
-        return torch.cat([rotate(halves[0], halves[1], at), heads[..., turned:]], dim=-1)
+        rotate_starts(heads := x.unflatten(1, (-1, self.width)), at, self.pairs)
+        return heads

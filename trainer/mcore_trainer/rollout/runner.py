@@ -44,11 +44,11 @@ def _slots(pages: Sequence[list[int]], lengths: Sequence[int]) -> torch.Tensor:
 
 
 def _bundles(samples: Sequence[Sample], rows: int, size: int) -> torch.Tensor:
-    """As `Pages.shared` has them. Neighbours with one first page have all full ones of a prompt."""
+    """As `Pages.shared` has them. Neighbours with one first page have one prompt."""
     table, row = np.tile(np.array([0, 1], np.int32), (rows, 1)), 0
     for _, siblings in groupby(samples, key=lambda x: x.pages[0]):
         leader, *others = siblings
-        count, slots = 1 + len(others), (len(leader.prompt) - 1) // PAGE * PAGE
+        count, slots = 1 + len(others), len(leader.prompt) - 1
         table[row : row + count] = slots, 0
         table[row : row + count : size, 1] = np.minimum(np.arange(count, 0, -size), size)
         row += count
@@ -77,6 +77,7 @@ class Runner:
         self._device = generator.device
         self._use_graphs = graphs
         self._steppers: dict[tuple[int, Sampling, bool], Callable[[], object]] = {}
+        self._stops: dict[frozenset[int], torch.Tensor] = {}
         self.forget_graphs()
         self.graph_replays = 0
         rows = _bucket(rows)
@@ -127,14 +128,14 @@ class Runner:
         return [torch.cat([x, x[-1:]]).numpy() for x in routes.cpu().split(lengths)]
 
     def decode(
-        self, samples: Sequence[Sample], rows: int, steps: int, sampling: Sampling, grouped: bool
+        self, round_: Round, rows: int, steps: int, sampling: Sampling, grouped: bool
     ) -> list[tuple[list[int], list[float]]]:
-        """Up to `steps` new tokens for each sample, with their log-probs. Other `rows` idle."""
-        count, rows = len(samples), _bucket(rows)
+        """The round's new tokens, with their log-probs. Any further `rows` and `steps` idle."""
+        samples, count, rows = round_.rows, len(round_.rows), _bucket(rows)
         if bundled := grouped and self._decoder.bundle_size > 1:
             self._shared[:rows] = _bundles(samples, rows, self._decoder.bundle_size)
         step = self._stepper(rows, sampling, bundled)
-        state = [(x.last_token, x.cached, x.remaining, x.state) for x in samples]
+        state = [(x.last_token, x.cached, min(x.remaining, round_.steps), x.state) for x in samples]
         self._rows[:, :rows] = torch.tensor(state + [(0, 0, 0, 0)] * (rows - count)).T
         self._table[:rows] = _page_table([x.pages for x in samples], rows, self._table.shape[1])
         self._turn.zero_()
@@ -151,7 +152,9 @@ class Runner:
 
     def _stepper(self, rows: int, sampling: Sampling, bundled: bool) -> Callable[[], object]:
         if (key := (rows, sampling, bundled)) not in self._steppers:
-            step = partial(self._step, *key)
+            stops = torch.tensor([*sampling.stop_tokens], dtype=torch.long, device=self._device)
+            # A graph does not keep its inputs alive.
+            step = partial(self._step, *key, self._stops.setdefault(sampling.stop_tokens, stops))
             self._steppers[key] = self._capture(step) if self._use_graphs else step
         return self._steppers[key]
 
@@ -165,7 +168,7 @@ class Runner:
             step()
         return graph.replay
 
-    def _step(self, rows: int, sampling: Sampling, bundled: bool) -> None:
+    def _step(self, rows: int, sampling: Sampling, bundled: bool, stops: torch.Tensor) -> None:
         tokens, positions, left, held = self._rows[:, :rows]
         table, active = self._table[:rows], left > 0
         page = table.gather(1, positions[:, None] // PAGE).squeeze(1).long()
@@ -190,8 +193,7 @@ class Runner:
         tokens.copy_(drawn)
         positions += active
         left -= 1
-        for stop in sampling.stop_tokens:
-            left.masked_fill_(drawn == stop, 0)
+        left *= (drawn[:, None] != stops).all(dim=1)
 
     def _draw(self, logits: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
         uniform = self._uniform.index_select(0, self._turn)[0, : len(logits)]

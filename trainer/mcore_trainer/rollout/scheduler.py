@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from .interface import Completion
 
+STRETCH = 4
+"""A round may have up to this many times the usual steps."""
+
 
 @dataclass(eq=False)
 class Sample:
@@ -109,9 +112,10 @@ class Scheduler:
         """Admit the groups that fit, and give each row the pages for this round's tokens."""
         round_ = Round()
         self._admit(round_)
+        round_.steps = self._round_steps()
         while len(round_.rows) < min(self._rows, len(self._running)):
             sample = self._running[len(round_.rows)]
-            if self._shortfall(sample) <= len(self._pages.free):
+            if self._shortfall(sample, round_.steps) <= len(self._pages.free):
                 self._reserve(sample, round_)
                 round_.rows.append(sample)
             elif len(self._running) == 1:
@@ -120,7 +124,7 @@ class Scheduler:
                 evicted = self._running[-1]
                 self.finish(evicted)
                 self._waiting.appendleft([evicted])
-        round_.steps = min(self._steps, max(sample.remaining for sample in round_.rows))
+        round_.steps = min(round_.steps, max(sample.remaining for sample in round_.rows))
         return round_
 
     def finish(self, sample: Sample) -> None:
@@ -132,7 +136,9 @@ class Scheduler:
         sample.pages = []
 
     def _admit(self, round_: Round) -> None:
-        promised = sum(map(self._shortfall, self._running))
+        promised = (
+            sum(self._shortfall(x, self._steps) for x in self._running) if self._waiting else 0
+        )
         while self._waiting and len(self._running) < self._rows:
             group = self._waiting[0]
             count = self._pages_for(group[0].cached)
@@ -148,22 +154,30 @@ class Scheduler:
             if pages:
                 round_.prefills.append(Prefill(group[0].tokens[:-1], pages, state))
 
+    def _round_steps(self) -> int:
+        """The host need not look often while nothing waits, pages abound, and answers are long."""
+        made = min(len(x.completion.tokens) for x in self._running)
+        steps = min(STRETCH * self._steps, max(self._steps, made // 2))
+        needed = len(self._running) * (self._pages_for(steps) + 1)
+        all_run = not self._waiting and len(self._running) <= self._rows
+        return steps if all_run and needed <= len(self._pages.free) else self._steps
+
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
 
     def _must_copy(self, sample: Sample) -> bool:
         return sample.cached % self._page_size > 0 and self._pages.holders[sample.pages[-1]] > 1
 
-    def _growth(self, sample: Sample) -> int:
-        end = sample.cached + min(self._steps, sample.remaining)
+    def _growth(self, sample: Sample, steps: int) -> int:
+        end = sample.cached + min(steps, sample.remaining)
         return self._pages_for(end) - len(sample.pages)
 
-    def _shortfall(self, sample: Sample) -> int:
-        return self._growth(sample) + self._must_copy(sample)
+    def _shortfall(self, sample: Sample, steps: int) -> int:
+        return self._growth(sample, steps) + self._must_copy(sample)
 
     def _reserve(self, sample: Sample, round_: Round) -> None:
         if self._must_copy(sample):
             sample.pages[-1] = self._pages.unshare(sample.pages[-1], round_.copies)
         if self._states.holders[sample.state] > 1:
             sample.state = self._states.unshare(sample.state, round_.state_copies)
-        sample.pages += [self._pages.take() for _ in range(self._growth(sample))]
+        sample.pages += [self._pages.take() for _ in range(self._growth(sample, round_.steps))]

@@ -77,6 +77,8 @@ class WorkerGroup:
     def __init__(self, cluster: Cluster, plan: Plan, config: Config) -> None:
         self._cluster, self._plan, self._config = cluster, plan, config
         self.size = self._plan.nodes * self._plan.per_node
+        self.busy = 0.0
+        """The seconds that the slowest worker took, summed over all calls."""
         send_tensors_as_arrays()
         environment = dict(cluster.worker_environment)
         if (device := self._plan.device) == "cpu":
@@ -159,7 +161,12 @@ class WorkerGroup:
         return {f"perf/{name}_gb": size for name, size in sizes.items()}
 
     def _on_all(self, method: str, *args: Any) -> list[Any]:
-        return _or_died([host.call.remote(method, *args) for host in self._hosts])
+        return self._answers([host.call.remote(method, *args) for host in self._hosts])
+
+    def _answers(self, calls: list[Any]) -> list[Any]:
+        answers, seconds = zip(*_or_died(calls), strict=True)
+        self.busy += max(seconds)
+        return list(answers)
 
     def _shares(self, method: str) -> int:
         return sum(places[method].answers for places in self._places)
@@ -179,5 +186,7 @@ class WorkerGroup:
             )
             for host, place in zip(self._hosts, places, strict=True)
         ]
-        answers = {x.share: y for x, y in zip(places, _or_died(calls), strict=True) if x.answers}
+        answers = {
+            x.share: y for x, y in zip(places, self._answers(calls), strict=True) if x.answers
+        }
         return [answers[share] for share in range(len(shares))]

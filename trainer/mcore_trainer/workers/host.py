@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import socket
+import time
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ _SPREAD = (
 
 class Host:
     def __init__(self, environment: dict[str, str], device: str) -> None:
+        gc.disable()  # Collections would only slow the imports.
         os.environ.update(environment)
         self._device = device
         # mcore announces each optional package that it lacks, in every process.
@@ -80,16 +82,20 @@ class Host:
         initialize(device, **megatron.layout, seed=megatron.seed)
         from .worker import Worker
 
+        gc.freeze()
+        gc.enable()
         with out_of_memory("loading the models", _SPREAD):
             self._worker = Worker(config, steps)
         gc.freeze()  # Else each full collection walks every object of torch and mcore, mid-step.
 
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._worker, method)(*args)
+    def call(self, method: str, *args: Any) -> tuple[Any, float]:
+        """The worker's result, and its seconds."""
+        start = time.perf_counter()
+        return getattr(self._worker, method)(*args), time.perf_counter() - start
 
-    def take_part(self, method: str, *args: Any) -> None:
+    def take_part(self, method: str, *args: Any) -> tuple[None, float]:
         """For a rank whose result another one reports."""
-        self.call(method, *args)
+        return None, self.call(method, *args)[1]
 
     def memory(self) -> dict[str, float]:
         """In GiB: the peaks on the GPU since the last call, and what the process holds now."""

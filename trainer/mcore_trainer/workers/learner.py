@@ -16,8 +16,10 @@ from mcore_compat.collectives import largest
 from ..batch import Batch, Fields, join
 from ..config.schema import Offload, Update
 from ..errors import JobError
+from ..models.fused import never_spreads
 from ..models.model import Model
 from ..models.scoring import Scoring
+from ..models.sharing import shared_tokens
 from ..spans import runs_within
 from .offload import Offloaded, storage_id
 from .state import load_state, save_state
@@ -32,6 +34,16 @@ Head = Callable[[Scoring, torch.Tensor, Fields], Fields]
 class _MicroBatch(NamedTuple):
     scoring: Scoring
     fields: Fields
+
+
+def micro_batches(model: Model, batch: Batch, config: Update) -> list[slice]:
+    """A prompt that takes memory only once also counts only once."""
+    max_count = None if config.use_dynamic_bsz else config.ppo_micro_batch_size_per_gpu
+    budget, shared = config.ppo_max_token_len_per_gpu * model.config.context_parallel_size, None
+    if never_spreads(model):
+        columns = batch.tokens, batch.routes
+        shared = shared_tokens(batch.lengths, batch.response_lengths, *columns).tolist()
+    return runs_within(batch.lengths.tolist(), budget, max_count, shared)
 
 
 class Learner:
@@ -130,10 +142,7 @@ class Learner:
         return {name: values.cpu() for name, values in join(results).items()} if results else {}
 
     def _split(self, batch: Batch) -> list[_MicroBatch]:
-        config, model = self._config, self.model
-        max_count = None if config.use_dynamic_bsz else config.ppo_micro_batch_size_per_gpu
-        budget = config.ppo_max_token_len_per_gpu * model.config.context_parallel_size
-        runs = runs_within(batch.lengths.tolist(), budget, max_count)
+        model, runs = self.model, micro_batches(self.model, batch, self._config)
         # Ranks that share experts must make equally many passes, and every rank at least one.
         (count,) = largest([len(runs) or 1], mcore_compat.process_groups().ep)
         parts = [*map(batch.select, runs), *[batch.blank()] * (count - len(runs))]

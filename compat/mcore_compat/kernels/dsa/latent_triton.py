@@ -14,8 +14,8 @@ import triton.language as tl
 
 from ..hardware import takes_large_tiles
 from ..paged_attention import Pages, attend
+from ..tiles import block, dot, load_tile, store_tile
 from .spans import chunk_rows
-from .tiles_triton import block, dot, load_tile, store_tile
 
 
 @triton.jit

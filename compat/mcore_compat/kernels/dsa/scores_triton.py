@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from ..tiles import block, dot, load_tile
 from .selection import Index
 from .spans import Spans
-from .tiles_triton import block, dot, load_tile
 
 _KEYS_PER_PROGRAM = 1024
 _COLUMNS = 128  # Queries times heads, in one product.

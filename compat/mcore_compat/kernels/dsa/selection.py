@@ -62,6 +62,23 @@ def _scores_triton(
 index_scores = Twin(_scores, _scores_triton)
 
 
+def _top_columns(scores: torch.Tensor, k: int) -> torch.Tensor:
+    """The columns of each row's `k` largest, in no set order. Of ties, the earlier ones win."""
+    # On the CPU, `topk` breaks ties by what else is in the row.
+    return scores.argsort(descending=True, stable=True)[:, :k].int()
+
+
+def _top_columns_triton(scores: torch.Tensor, k: int) -> torch.Tensor:
+    from .top_triton import MAX_WIDTH, launch
+
+    if scores.shape[1] > MAX_WIDTH:
+        return scores.topk(k, sorted=False).indices.int()
+    return launch(scores, k)
+
+
+top_columns = Twin(_top_columns, _top_columns_triton)
+
+
 def best_keys(
     index: Index, spans: Spans, window: slice, k: int, slots: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -69,12 +86,8 @@ def best_keys(
     everything = spans.first(k)
     if window.stop - window.start <= k:
         return everything
-    scores = index_scores(*index, spans, window, slots)
-    if scores.is_cuda:
-        best = scores.topk(k, sorted=False).indices
-    else:  # There, `topk` breaks ties by what else is in the window.
-        best = scores.argsort(descending=True, stable=True)[:, :k]
-    return everything.where((spans.ends - spans.starts <= k)[:, None], best.int() + window.start)
+    best = top_columns(index_scores(*index, spans, window, slots), k)
+    return everything.where((spans.ends - spans.starts <= k)[:, None], best + window.start)
 
 
 @torch.no_grad()

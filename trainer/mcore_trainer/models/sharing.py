@@ -1,0 +1,73 @@
+"""Packs in which a group's prompt is there only once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mcore_compat import Pack
+from mcore_compat.kernels.flash import Segments
+
+from ..spans import repeated_starts, spans
+
+
+def shared_tokens(
+    lengths: torch.Tensor, counts: torch.Tensor, *columns: torch.Tensor | None
+) -> torch.Tensor:
+    """How many tokens each sequence can take from the one before, if its last `counts` are scored.
+
+    The prompt's last token predicts the first that is scored, so each sample keeps it.
+    """
+    prompts = lengths - counts - 1
+    return prompts * repeated_starts(lengths, prompts, *columns)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a pack that lacks repeated prompts stands for the `whole` one."""
+
+    whole: Any
+    """The `PackedSeqParams` of that."""
+    kept: torch.Tensor
+    """Its rows that the pack has."""
+    sources: torch.Tensor
+    """For each of its rows, the pack's."""
+    segments: Segments
+    angles: torch.Tensor
+    """Of RoPE, for the pack's rows and both halves of a head."""
+    turns: torch.Tensor
+    """Their cosines, and then their sines."""
+
+    @classmethod
+    def of(cls, model: Any, lengths: torch.Tensor, shared: torch.Tensor) -> Sharing:
+        """Sequence i takes its first `shared[i]` tokens from the last one that takes none."""
+        own, leads = lengths - shared, shared == 0
+        stops = own.cumsum(0)
+        starts = stops - own
+        prefixes, lent = starts.where(leads, 0).cummax(0).values, shared.roll(-1) * leads
+        pieces = (torch.stack(x, dim=1).flatten() for x in ((prefixes, starts), (shared, own)))
+        whole = Pack.of(spans(*pieces), lengths.tolist(), model.device)
+        kept = spans(lengths.cumsum(0) - own, own).to(model.device)
+
+        group_stops = stops[leads.roll(-1)][leads.cumsum(0) - 1]
+        prompts = torch.stack([starts, starts + lent, starts, starts, group_stops], dim=1)
+        rests = torch.stack([starts + lent, stops, prefixes, prefixes + shared + lent, stops], 1)
+        table = torch.cat([prompts[lent > 0], rests])  # The keys with the most queries start first.
+        segments = Segments(table.int().to(model.device), int(table[:, :2].diff().max()))
+
+        angles = model.rotary_pos_emb.angles(whole.positions[kept])
+        turns = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return cls(whole.params, kept, whole.tokens, segments, angles.repeat(1, 2), turns)
+
+    def spread(self, x: torch.Tensor) -> torch.Tensor:
+        """From the pack's rows to the whole's. Unlike indexing, it sums gradients repeatably."""
+        if len(x) == len(self.sources):
+            return x
+        return F.embedding(self.sources, x.flatten(1)).unflatten(1, x.shape[1:])
+
+    def narrow(self, x: torch.Tensor) -> torch.Tensor:
+        """From the whole's rows to the pack's."""
+        return x if len(x) == len(self.kept) else x.index_select(0, self.kept)

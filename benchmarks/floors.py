@@ -40,7 +40,7 @@ def rollout_bytes(model: Model, prompt_tokens: int, responses: Sequence[int]) ->
 
 def update_operations(model: Model, batch: Batch) -> float:
     """Of a dense model's matrix products, attention aside, with each prompt run once."""
-    shared = shared_tokens(batch.lengths, batch.response_lengths, batch.tokens)
+    shared = shared_tokens(model, batch.lengths, batch.response_lengths, batch.tokens)
     layers = sum(weight.numel() for weight in model.decoder.parameters())
     output = model.output_weight.numel() * int(batch.response_lengths.sum())
     return 6 * (layers * int((batch.lengths - shared).sum()) + output)

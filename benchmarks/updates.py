@@ -38,7 +38,7 @@ CASES = [
     Case("Qwen3-4B", workload.QWEN3_4B, 128, [256] * 64, (6144, 12_288)),
     Case("MLA + 64 experts, 8 layers", workload.MLA_MOE, 1000, [256] * 64),
     Case("DSA, 8 layers", workload.DSA, 4000, [256] * 8, (8512, 17_024)),
-    Case("Qwen3.5-0.8B", workload.QWEN3_5_08B, 128, [256] * 64),
+    Case("Qwen3.5-0.8B", workload.QWEN3_5_08B, 128, [256] * 128),
 ]
 
 

@@ -90,8 +90,11 @@ def random_model(config: PreTrainedConfig) -> Any:
     from mcore_trainer.models.source import Source
 
     model = Model(Source(Path(), config, {}), torch.bfloat16, torch.device("cuda"), {})
-    for weight in model.parameters():
-        weight.data.normal_(mean=weight.dim() == 1, std=0.02)
+    for name, weight in model.named_parameters():
+        # As in mcore, a block's last matrix is smaller. Else depth would amplify any rounding.
+        is_last = any(x in name for x in ("linear_proj.", "linear_fc2.", "out_proj."))
+        depth = 2 * config.num_hidden_layers if is_last else 1
+        weight.data.normal_(mean=weight.dim() == 1, std=0.02 / depth**0.5)
     return model
 
 

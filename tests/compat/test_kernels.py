@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mcore_compat.kernels import linear, log_probs
+from mcore_compat.kernels import log_probs
 from mcore_compat.kernels.add_norm import add_norm
 from mcore_compat.kernels.cache_write import Placement, rotate_starts, write_gqa, write_mla
 from mcore_compat.kernels.experts import ExpertWeights, grouped_linear, mix_experts
@@ -56,14 +56,6 @@ def test_add_norm(rows, width, adds, centered, dtype):
     actual = with_gradients(add_norm.triton, tensors, 0.1, centered)
     for pair in zip(actual, expected, strict=True):
         check(*pair)
-
-
-@pytest.mark.parametrize(("rows", "n", "k"), [(1, 1, 40), (16, 37, 1024), (29, 48, 1100)])
-@pytest.mark.parametrize(("biased", "gated"), [(False, False), (True, False), (False, True)])
-def test_linear(rows, n, k, biased, gated, dtype):
-    x, weight = torch.randn(rows, k, dtype=dtype), torch.randn(n * (1 + gated), k, dtype=dtype) / 8
-    tensors = x, weight, torch.randn(n, dtype=dtype) if biased else None
-    check(linear.launch(*tensors, gated), linear.linear.reference(*fp32(*tensors), gated))
 
 
 @pytest.mark.parametrize("shape", [(8, 2, 128), (1, 7, 64), (3, 1, 48)])
@@ -362,7 +354,7 @@ def test_bundles_read_their_common_pages_once(queries, prompt, dtype):
     expected = paged_attention.reference(*fp32(query, cache), Pages(table, lengths), 0.2, 32)
     for row, (_, count) in enumerate(shared[:5]):
         table[row, : prompt // PAGE] *= bool(count)  # Only a bundle's first row is looked at.
-    pages = Pages(table, lengths, PAGE, torch.tensor(shared, dtype=torch.int32))
+    pages = Pages(table, lengths, PAGE, torch.tensor(shared, dtype=torch.int32), prompt)
     actual = paged_attention.triton(query, cache, pages, 0.2, 32)
     assert actual.isfinite().all()
     check(actual[active], expected[active])

@@ -8,7 +8,7 @@ from mcore_patches.check.outcome import relative_error
 from mcore_trainer import load_model, log_probs
 from mcore_trainer.batch import Batch
 from mcore_trainer.config.schema import Actor
-from mcore_trainer.models import fused
+from mcore_trainer.models import fused, mixers, sharing
 from mcore_trainer.models.scoring import Scoring
 from mcore_trainer.workers.learner import micro_batches
 from support.gradients import gradients, oracle_gradients
@@ -31,7 +31,8 @@ def outcome(model, sequences, weights):
     lengths = torch.tensor([len(x) for x in sequences])
     scoring = Scoring.of(model, torch.cat(sequences), lengths, RESPONSES)
     saved = len(torch.cat(sequences)) - len(scoring.pack.tokens)
-    assert saved == (2 * 20 + 7) * model.is_fused
+    alone = sharing._LONG == 1 and model.config.transformer_impl != "local"
+    assert saved == (2 * 20 + 7) * (model.is_fused and not alone)
     scores = scoring.log_probs(model, scoring.forward(model), 1.0)[0].cpu()
     (scores @ weights).backward()
     return {"scores": scores.detach()} | gradients(model)
@@ -49,7 +50,7 @@ def expected_outcome(folder, sequences, weights):
     "name",
     available(
         *("llama", "qwen2", "qwen3", "qwen3_moe", "mla_direct_query", "mla_moe"),
-        *("dsa_yarn", "dsa_shared", "qwen3_5", "qwen3_5_moe"),
+        *("dsa_yarn", "dsa_shared", "qwen3_5", "qwen3_5_moe", "gdn2"),
     ),
 )
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_shared_prompts_change_nothing(name, fields, checkpoint):
 
 @pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
 def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch):
-    monkeypatch.setattr(fused, "takes_large_tiles", lambda _: True)
+    monkeypatch.setattr(mixers, "takes_large_tiles", lambda _: True)
     inputs = samples(), torch.randn(100)
     actual = outcome(load_model(checkpoint(name)), *inputs)
     assert_close(actual, expected_outcome(checkpoint(name), *inputs), atol=1e-4, rtol=1e-4)
@@ -100,8 +101,8 @@ def test_a_field_that_changes_the_layers_is_not_passed_over(checkpoint):
 @pytest.mark.parametrize("long", [False, True], ids=["short", "as if long"])
 def test_in_bf16_they_are_as_close_as_mcores_layers(name, long, tmp_path, monkeypatch):
     if long:
-        monkeypatch.setattr(fused, "_LONG", 1)
-        monkeypatch.setattr(fused, "_MOSTLY", 0)
+        monkeypatch.setattr(sharing, "_LONG", 1)
+        monkeypatch.setattr(sharing, "_SMALL_PART", 1)
     folder, inputs = (
         save_tiny(name, tmp_path, 0.05, **{} if name == "mla" else {"head_dim": 64}),
         (samples(), torch.randn(100)),

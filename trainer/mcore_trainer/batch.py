@@ -30,12 +30,12 @@ class Batch:
     @classmethod
     def of(cls, prompts: Sequence[Sequence[int]], completions: Sequence[Completion]) -> Batch:
         """One sample for each pair, with the sampler's `rollout_log_probs`."""
-        samples = [[*prompt, *x.tokens] for prompt, x in zip(prompts, completions, strict=True)]
+        pairs = list(zip(prompts, (x.tokens for x in completions), strict=True))
         log_probs = np.fromiter(chain.from_iterable(x.log_probs for x in completions), np.float32)
         routes = [x.routes for x in completions if x.routes is not None]
         return cls(
-            torch.from_numpy(np.fromiter(chain.from_iterable(samples), np.int64)),
-            torch.tensor([len(sample) for sample in samples]),
+            torch.from_numpy(np.fromiter(chain(*chain(*pairs)), np.int64)),
+            torch.tensor([len(prompt) + len(new) for prompt, new in pairs]),
             torch.tensor([len(x.tokens) for x in completions]),
             {"rollout_log_probs": torch.from_numpy(log_probs)},
             torch.from_numpy(np.concatenate(routes)) if routes else None,
@@ -64,7 +64,9 @@ class Batch:
         return Batch(torch.tensor([0]), torch.tensor([1]), torch.tensor([0]), fields)
 
     def select(self, rows: torch.Tensor | slice) -> Batch:
-        """A copy of some samples."""
+        """Some samples, with a dictionary of fields of their own."""
+        if torch.arange(len(self))[rows].equal(torch.arange(len(self))):
+            return replace(self, fields=dict(self.fields))
         in_samples = _positions(self.lengths, rows)
         in_responses = _positions(self.response_lengths, rows)
         return Batch(
@@ -86,6 +88,8 @@ def join(parts: Sequence[Fields]) -> Fields:
 
 
 def reunite(parts: Sequence[Fields], rows: Sequence[torch.Tensor], batch: Batch) -> Fields:
-    """The fields of `batch.select(x)` for each x of `rows`, as those of the whole."""
+    """The fields of `batch.select(x)` for each x that `batch.deal` gave, as the whole's."""
+    if len(parts) == 1:
+        return parts[0]
     places = _positions(batch.response_lengths, torch.cat(list(rows)))
     return {name: x.index_copy(0, places, x) for name, x in join(parts).items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ from .errors import InputError, JobError
 from .signals import Interrupted
 
 logger = logging.getLogger("mcore_trainer")
+_GC_THRESHOLD = 100_000  # At the usual 700, collections take a fifth of the imports' time.
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -23,8 +25,12 @@ def _train(args: argparse.Namespace) -> None:
     # Path.is_file would raise for an override that is longer than a file name may be.
     has_file = settings and ("=" not in settings[0] or os.path.isfile(settings[0]))  # noqa: PTH113
     config = read_config(settings.pop(0) if has_file else None, settings)
+    gc.set_threshold(_GC_THRESHOLD)
+    import torch
+
     from .train import Job
 
+    torch.set_num_threads(1)  # The driver's tensors are too small to repay waking more.
     job = Job(config)
     if args.dry_run:
         from .dry_run import dry_run

@@ -1,11 +1,11 @@
-"""Lets a kernel start while the one before it still runs: CUDA's programmatic dependent launch.
+"""Lets a small kernel start while the one before it still runs, and fetch the next one's weight.
 
-A decoding step is hundreds of kernels of a few microseconds, so their start-up is much of it.
+A decoding step is hundreds of kernels of a few microseconds. Much of that is waiting: for the
+launch, which CUDA's programmatic dependent launch hides, and for a weight's first bytes.
 """
 
 from __future__ import annotations
 
-import os
 from functools import cache
 
 import torch
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-MODE = [int(os.environ.get("PDL", 2))]
+MODE = [2, 2**24]
 
 
 @cache
@@ -32,9 +32,6 @@ def overlapping(x: torch.Tensor) -> dict[str, bool]:
 @triton.jit
 def take_turn(OVERLAP: tl.constexpr) -> None:
     """Let the next kernel start, and wait until all earlier ones have ended."""
-    if OVERLAP == 2:
+    if OVERLAP:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
-    if OVERLAP == 1:
-        cuda.gdc_wait()
-        cuda.gdc_launch_dependents()

@@ -35,6 +35,8 @@ class Pages(NamedTuple):
     """Bundles of up to `bundle_size` neighbours that begin with the same tokens, which are then
     read only from the first one's slots. `[sequences, 2]`: how many tokens, and in a bundle's first
     row how many sequences. Every row is in a bundle, if only of one and with no tokens."""
+    most_shared: int = 0
+    """About how many tokens a bundle may share, to size the work by."""
 
     def slots(self) -> torch.Tensor:
         """`[sequences, positions]`"""
@@ -180,6 +182,7 @@ def _merge_kernel(
 
 
 _MAX_SPLITS = 32
+WAVES = [4, 512]
 
 
 def _tiles(queries: int, cache: torch.Tensor, block_main: int, gathers: bool) -> dict[str, int]:
@@ -212,11 +215,14 @@ def attend(
     longest = pages.table.shape[1] * pages.size
     wanted = _PROGRAMS_TO_FILL_GPU // programs if log_sum is None else 1
     splits = max(1, min(wanted, longest // _MIN_SPLIT_TOKENS, _MAX_SPLITS))
+    if not latent:  # With long programs, a last wave that fills only part of the GPU is costly.
+        wanted = WAVES[0] * _PROGRAMS_TO_FILL_GPU // programs
+        splits = max(splits, min(wanted, longest // WAVES[1], _MAX_SPLITS))
 
     shared_splits = 0
     if pages.shared is not None:
         wanted = _PROGRAMS_TO_FILL_GPU * bundle_size(heads // groups) // programs
-        shared_splits = max(1, min(wanted, longest // (2 * _MIN_SPLIT_TOKENS), _MAX_SPLITS))
+        shared_splits = max(1, min(wanted, pages.most_shared // _MIN_SPLIT_TOKENS, _MAX_SPLITS))
         splits += shared_splits
 
     parts = out = query.new_empty(sequences, heads, value_width)

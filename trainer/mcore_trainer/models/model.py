@@ -14,7 +14,7 @@ import mcore_compat
 
 from ..errors import InputError
 from .families import config_fields
-from .fused import can_fuse, fuse
+from .fused import FusedForward, can_fuse
 from .lora import Adapter, Targets
 from .names import Part, transformers_parts
 from .rotary import Rotary, frequencies, scale_rotated
@@ -98,7 +98,7 @@ class Model(GPTModel):
             )
         self.is_fused = can_fuse(config, overrides)
         for layer in self.decoder.layers if self.is_fused else ():
-            fuse(self, layer)
+            layer.forward = FusedForward(self, layer)
         # The gradient norm counts a weight on every rank only if it is marked as split, which mcore
         # does as part of random initialisation.
         for shard in self.shards().values():

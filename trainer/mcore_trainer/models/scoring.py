@@ -44,7 +44,7 @@ class Scoring:
             raise InputError(f"Token {outside[0]} is outside the vocabulary of {model.vocab_size}.")
         sharing = None
         if model.is_fused:
-            shared = shared_tokens(lengths, counts, tokens, routes)
+            shared = shared_tokens(model, lengths, counts, tokens, routes)
             sharing = Sharing.of(model, lengths, shared)
             kept = last_of_each(lengths, lengths - shared)
             tokens, lengths = tokens[kept], lengths - shared

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,16 +14,40 @@ from mcore_compat.kernels.flash import Segments
 
 from ..spans import repeated_starts, spans
 
+# Transformer Engine's attention cannot share a prompt, but is the faster on sequences this long:
+# by more than a prompt saves that is so small a part of them.
+_LONG, _SMALL_PART = 2048, 0.15
+
+
+def _has_te(model: Any) -> bool:
+    return model.config.transformer_impl != "local"
+
 
 def shared_tokens(
-    lengths: torch.Tensor, counts: torch.Tensor, *columns: torch.Tensor | None
+    model: Any, lengths: torch.Tensor, counts: torch.Tensor, *columns: torch.Tensor | None
 ) -> torch.Tensor:
-    """How many tokens each sequence can take from the one before, if its last `counts` are scored.
+    """How many tokens each sequence takes from the one before, if its last `counts` are scored.
 
     The prompt's last token predicts the first that is scored, so each sample keeps it.
     """
     prompts = lengths - counts - 1
-    return prompts * repeated_starts(lengths, prompts, *columns)
+    alone = (lengths > _LONG) & (prompts < _SMALL_PART * lengths) & _has_te(model)
+    return prompts * (repeated_starts(lengths, prompts, *columns) & ~alone)
+
+
+class _Spread(torch.autograd.Function):
+    """Indexing would sum the gradients by atomics: in half precision, and in no set order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, sharing: Sharing) -> torch.Tensor:
+        ctx.copies = sharing.copies
+        return x.index_select(0, sharing.sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        rows, starts = ctx.copies
+        sums = F.embedding_bag(rows, grad.flatten(1), starts, mode="sum")
+        return sums.unflatten(1, grad.shape[1:]), None
 
 
 @dataclass(frozen=True)
@@ -40,6 +65,7 @@ class Sharing:
     """Of RoPE, for the pack's rows and both halves of a head."""
     turns: torch.Tensor
     """Their cosines, and then their sines."""
+    suits_te: bool
 
     @classmethod
     def of(cls, model: Any, lengths: torch.Tensor, shared: torch.Tensor) -> Sharing:
@@ -60,13 +86,18 @@ class Sharing:
 
         angles = model.rotary_pos_emb.angles(whole.positions[kept])
         turns = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return cls(whole.params, kept, whole.tokens, segments, angles.repeat(1, 2), turns)
+        suits_te = _has_te(model) and whole.params.max_seqlen_q > _LONG and not shared.any()
+        return cls(whole.params, kept, whole.tokens, segments, angles.repeat(1, 2), turns, suits_te)
+
+    @cached_property
+    def copies(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The whole's rows in the order of their sources, and where those of each source start."""
+        sources, rows = self.sources.sort(stable=True)
+        return rows, torch.searchsorted(sources, torch.arange(len(self.kept), device=rows.device))
 
     def spread(self, x: torch.Tensor) -> torch.Tensor:
-        """From the pack's rows to the whole's. Unlike indexing, it sums gradients repeatably."""
-        if len(x) == len(self.sources):
-            return x
-        return F.embedding(self.sources, x.flatten(1)).unflatten(1, x.shape[1:])
+        """From the pack's rows to the whole's."""
+        return x if len(x) == len(self.sources) else _Spread.apply(x, self)
 
     def narrow(self, x: torch.Tensor) -> torch.Tensor:
         """From the whole's rows to the pack's."""

@@ -11,11 +11,17 @@ import torch
 
 Row = tuple[tuple[int, ...], torch.dtype]
 _ALIGNMENT = 512
-_HEADROOM = 2**31  # For the pool of the CUDA graphs.
+_HEADROOM = 2**32  # For the pool of the CUDA graphs.
 
 
 def row_bytes(rows: Sequence[Row]) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in rows)
+
+
+def make_room(size: int = 0) -> None:
+    """For a pool of its own, torch would not think of giving up what it has cached."""
+    if torch.cuda.mem_get_info()[0] < size + _HEADROOM:
+        torch.cuda.empty_cache()
 
 
 class Cache:
@@ -57,8 +63,7 @@ class Cache:
         if (storage := self._block.untyped_storage()).nbytes():
             return
         if self._block.is_cuda:
-            if torch.cuda.mem_get_info()[0] < self._size + _HEADROOM:
-                torch.cuda.empty_cache()  # Inside a pool, torch would not think of it.
+            make_room(self._size)
             self._pool = torch.cuda.MemPool()
         with torch.cuda.use_mem_pool(self._pool) if self._pool else nullcontext():
             storage.resize_(self._size)

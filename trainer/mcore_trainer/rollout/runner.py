@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -16,12 +16,13 @@ from mcore_compat.kernels.paged_attention import PAGE, Pages
 from mcore_compat.kernels.sampling import draw, lowest_kept
 
 from .blocks import Prompts
-from .cache import Cache
+from .cache import Cache, make_room
 from .decoder import Decoder
 from .interface import Sampling
 from .scheduler import Prefill, Round, Sample
 
 _NO_TOKEN = -1
+_capture_stream = cache(torch.cuda.Stream)  # Each stream gets a cuBLAS workspace.
 
 
 def _bucket(rows: int) -> int:
@@ -162,10 +163,18 @@ class Runner:
         self._rows.zero_()
         self._turn.zero_()
         step()  # Compiles the kernels, with every row idle.
+        torch.cuda.synchronize()
+        # `torch.cuda.graph` empties torch's cache. The update would then allocate anew where our
+        # released cache was, so that would move, and every rollout would have to capture again.
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread may touch CUDA meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            step()
+        make_room()
+        with torch.cuda.stream(_capture_stream(self._device)):
+            # NCCL's watchdog thread may touch CUDA meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     def _step(self, rows: int, sampling: Sampling, bundled: bool, stops: torch.Tensor) -> None:
@@ -173,9 +182,9 @@ class Runner:
         table, active = self._table[:rows], left > 0
         page = table.gather(1, positions[:, None] // PAGE).squeeze(1).long()
         slots = (page * PAGE + positions % PAGE) * active
-        context = Pages(
-            table, (positions + 1) * active, PAGE, self._shared[:rows] if bundled else None
-        )
+        shared = self._shared[:rows] if bundled else None
+        longest_prompt = table.shape[1] * PAGE - sampling.max_new_tokens
+        context = Pages(table, (positions + 1) * active, PAGE, shared, longest_prompt)
         runs = (
             Runs(self._boundaries[: rows + 1], held * active, positions) if self._states else None
         )

@@ -42,7 +42,7 @@ def micro_batches(model: Model, batch: Batch, config: Update) -> list[slice]:
     budget, shared = config.ppo_max_token_len_per_gpu * model.config.context_parallel_size, None
     if never_spreads(model):
         columns = batch.tokens, batch.routes
-        shared = shared_tokens(batch.lengths, batch.response_lengths, *columns).tolist()
+        shared = shared_tokens(model, batch.lengths, batch.response_lengths, *columns).tolist()
     return runs_within(batch.lengths.tolist(), budget, max_count, shared)
 
 

@@ -73,6 +73,15 @@ def chunk_gated_delta_rule(
     return chunk_gdn2(q, k, v, g[..., None], beta[..., None], beta[..., None], **options)
 
 
+def rms_norm_gated(
+    x: torch.Tensor, g: torch.Tensor, weight: torch.Tensor, bias: None, *, eps: float
+) -> torch.Tensor:
+    return (F.rms_norm(x.float(), weight.shape, weight.float(), eps) * F.silu(g.float())).to(
+        x.dtype
+    )
+
+
+# Those that the patches put into mcore's GDN.
 STAND_INS: dict[str, Callable[..., Any]] = {
     "causal_conv1d": causal_conv1d,
     "l2norm": chunked.l2norm,
@@ -83,7 +92,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 
 def portable(name: str, fast: Callable[..., Any] | None) -> Callable[..., Any]:
     """fla's function `fast` for half precision on a GPU, and its stand-in for all else."""
-    stand_in = STAND_INS[name]
+    stand_in = (STAND_INS | {"rms_norm_gated": rms_norm_gated})[name]
     if fast is None:
         return stand_in
 

@@ -111,7 +111,9 @@ def outcome(model: Model, scores: Sequence[Score]) -> list[torch.Tensor]:
     return [numbers.cpu(), torch.cat(grads).float().cpu()]
 
 
-def agreement(actual: list[torch.Tensor], expected: list[torch.Tensor], limit: float = 0.05) -> str:
+def agreement(
+    actual: list[torch.Tensor], expected: list[torch.Tensor], limit: float = 0.05
+) -> float:
     if not (distance := difference(actual, expected)) < limit:
         raise RuntimeError(f"The two sides' results differ by {distance:.1%}.")
-    return f"{distance:.1%}"
+    return distance

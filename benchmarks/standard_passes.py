@@ -40,7 +40,9 @@ def log_prob_costs(tokens: int = 16_384) -> list[Cost]:
 
     fused = partial(both, lambda: mcore_compat.token_log_probs(hidden, weight, targets)[0])
     plain = partial(both, lambda: passes.log_probs_of(hidden @ weight.T, targets))
-    print(f"Log-probs and their gradients differ by {passes.agreement(fused(), plain(), 0.01)}.")
+    print(
+        f"Log-probs and their gradients differ by {passes.agreement(fused(), plain(), 0.01):.2%}."
+    )
     return [Cost(x / 1e3, memory) for x, memory in map(measure, (plain, fused))]
 
 
@@ -71,7 +73,7 @@ def main(result: Path | None = None) -> None:
             figures[head.__name__] = [min(costs) for costs in zip(*rows, strict=True)]
             if head is not passes.values:
                 agreement = passes.agreement(actual, passes.outcome(model, packs[0]))
-                figures["difference"] = max(agreement, figures.get("difference", ""))
+                figures["difference"] = max(agreement, figures.get("difference", 0.0))
     print(f"\n{figures}", flush=True)
     if result:
         result.write_text(json.dumps(figures))

@@ -5,6 +5,7 @@ and fused loss where it is installed. It has the drop-in import, without which s
 would not run. Arguments choose cases by a part of their name.
 """
 
+import copy
 import sys
 from typing import NamedTuple
 
@@ -40,29 +41,31 @@ CASES = [
     Case("DSA, 8 layers", workload.DSA, 4000, [256] * 8, (8512, 17_024)),
     Case("Qwen3.5-0.8B", workload.QWEN3_5_08B, 128, [256] * 128),
 ]
+HEAD = passes.fused_loss if mcore_compat.has_te() else passes.fp32_logits
+
+
+def difference(case: Case) -> str:
+    """On one group and two layers: through many random ones, any two roundings drift apart."""
+    config = copy.deepcopy(case.config)
+    config.num_hidden_layers = 2
+    for name in ("layer_types", "mlp_layer_types", "indexer_types"):
+        if kinds := getattr(config, name, None):
+            setattr(config, name, [kinds[0], kinds[-1]])
+    model = workload.random_model(config)
+    batch = passes.random_batch(model, case.prompt_tokens, case.responses[: workload.SAMPLES])
+    sides = passes.ours(model, batch), passes.mcores(model, batch, case.budgets[0], HEAD)
+    limit = 0.1 if model.config.num_moe_experts else 0.05  # Rounding changes a few choices.
+    return f"{passes.agreement(*(passes.outcome(model, list(x)) for x in sides), limit):.1%}"
 
 
 def row(case: Case) -> str:
-    model = workload.random_model(case.config)
+    agreement, model = difference(case), workload.random_model(case.config)
     batch = passes.random_batch(model, case.prompt_tokens, case.responses)
-    head = passes.fused_loss if mcore_compat.has_te() else passes.fp32_logits
-    sides = [list(passes.mcores(model, batch, x, head)) for x in case.budgets]
-    peer = min(passes.cost(model, scores, backward=True) for scores in sides)
-    ours = passes.cost(model, scores := list(passes.ours(model, batch)), backward=True)
-    # Where rounding changes a choice of experts or keys, two right results drift apart.
-    chooses = model.config.num_moe_experts or hasattr(case.config, "index_topk")
-    results = passes.outcome(model, scores), passes.outcome(model, sides[0])
-    cells = [
-        case.name,
-        len(batch),
-        workload.lengths(case.prompt_tokens, case.responses),
-        peer,
-        ours,
-    ]
-    cells += [
-        f"{peer.seconds / ours.seconds:.1f}x",
-        passes.agreement(*results, 0.3 if chooses else 0.05),
-    ]
+    sides = (passes.mcores(model, batch, budget, HEAD) for budget in case.budgets)
+    peer = min(passes.cost(model, list(scores), backward=True) for scores in sides)
+    ours = passes.cost(model, list(passes.ours(model, batch)), backward=True)
+    cells = [case.name, len(batch), workload.lengths(case.prompt_tokens, case.responses)]
+    cells += [peer, ours, f"{peer.seconds / ours.seconds:.2f}x", agreement]
     return f"| {' | '.join(map(str, cells))} |"
 
 

@@ -91,10 +91,10 @@ def random_model(config: PreTrainedConfig) -> Any:
 
     model = Model(Source(Path(), config, {}), torch.bfloat16, torch.device("cuda"), {})
     for name, weight in model.named_parameters():
-        # As in mcore, a block's last matrix is smaller. Else depth would amplify any rounding.
-        is_last = any(x in name for x in ("linear_proj.", "linear_fc2.", "out_proj."))
-        depth = 2 * config.num_hidden_layers if is_last else 1
-        weight.data.normal_(mean=weight.dim() == 1, std=0.02 / depth**0.5)
+        mean = (
+            -3 if name.endswith("A_log") else weight.dim() == 1
+        )  # GDN's states then last a while.
+        weight.data.normal_(mean, std=0.02)
     return model
 
 

@@ -129,7 +129,7 @@ def test_a_pack_must_end_at_its_last_boundary(device):
         gdn_layer()(x, None, packed_seq_params=params)
 
 
-@pytest.mark.skipif(not release_in(">=0.18"), reason="GDN has no context parallelism")
+@pytest.mark.skipif(not release_in(">=0.18"), reason="this release has no GDN under CP")
 def test_the_layer_takes_cp_comm_type():
     class WithKeyword(mcore_compat.gdn_class()):
         def __init__(self, *args, **kwargs):

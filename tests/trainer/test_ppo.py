@@ -151,6 +151,22 @@ def test_skipping_the_scoring_pass_changes_nothing(job_on, monkeypatch):
     assert results["actor/grad_norm"] > 0
 
 
+def test_the_critics_update_gives_the_values_that_scoring_would(job_on, monkeypatch):
+    def second_step():
+        settings = ["ppo_mini_batch_size=8", "ppo_max_token_len_per_gpu=90", "optim.lr=0.01"]
+        settings = [*(f"critic.{x}" for x in settings), "algorithm.gamma=0.9", "algorithm.lam=0.8"]
+        job, _, ppo = job_on("llama", *FP32, *settings, "algorithm.use_kl_in_reward=true")
+        return ppo, [ppo.step(number, job.prompts[:8]) for number in (1, 2)][1]
+
+    ppo, skipped = second_step()
+    monkeypatch.setattr(type(ppo), "_is_scoring_pass", lambda *_: False)
+    _, scored = second_step()
+    assert scored.keys() - skipped.keys() == {"timing_s/values"}
+    results = {name: x for name, x in skipped.items() if not name.startswith("timing_s")}
+    assert results == pytest.approx({name: scored[name] for name in results}, abs=1e-5, rel=1e-4)
+    assert results["critic/values/max"] - results["critic/values/min"] > 0.1
+
+
 def test_the_actor_waits_for_the_critics_warm_up(job_on):
     job, _, ppo = job_on("llama", "trainer.critic_warmup=2", f"{ACTOR}.ppo_mini_batch_size=8")
     steps = [ppo.step(number, job.prompts[:8]) for number in (1, 2)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .algorithms.advantages import at_last_token, gae, gae_of_kept, grpo, sample_sums
+from .algorithms.advantages import at_last_token, continuing, gae, gae_of_kept, grpo, sample_sums
 from .algorithms.correction import correct
 from .algorithms.kl import kl_estimate, next_kl_coefficient
 from .algorithms.losses import token_weights
@@ -91,17 +91,21 @@ class PPO:
         if config.has_reference:
             with timed(metrics, "ref"):
                 fields["ref_log_probs"] = workers.score(batch, "ref")["log_probs"]
-        if config.has_critic:
+        if config.algorithm.use_kl_in_reward:
+            metrics |= self._penalise_kl(batch)
+        if critic_first := config.has_critic and self._is_scoring_pass(config.critic):
+            fields["goes_on"] = continuing(batch.response_lengths)
+            with timed(metrics, "update_critic"):
+                metrics |= self._update(batch, "critic", config.critic, number)
+        elif config.has_critic:
             with timed(metrics, "values"):
                 fields |= workers.score(batch, "critic")
         with timed(metrics, "adv"):
-            if config.algorithm.use_kl_in_reward:
-                metrics |= self._penalise_kl(batch)
             if correction.compares:
                 gap = fields["old_log_probs"] - fields["rollout_log_probs"]
                 fields |= correct(gap, batch.response_lengths, correction)
             fields["advantages"], fields["returns"] = self._advantages(batch)
-        if config.has_critic:
+        if config.has_critic and not critic_first:
             with timed(metrics, "update_critic"):
                 metrics |= self._update(batch, "critic", config.critic, number)
         if updates_actor:
@@ -117,15 +121,16 @@ class PPO:
         results = self._score(samples, completions, "validation")
         return validation_metrics(samples, results, options.n)
 
+    def _is_scoring_pass(self, update: Update) -> bool:
+        """With a single optimizer step, its own forward pass is the scoring pass."""
+        config = self._config
+        once = update.ppo_epochs == 1 and update.ppo_mini_batch_size == config.data.train_batch_size
+        return once and not update.shuffle and not config.algorithm.rollout_correction.compares
+
     @property
     def _update_gives_old_log_probs(self) -> bool:
-        """With a single optimizer step, its own forward pass is the scoring pass."""
-        config, actor = self._config, self._config.actor
-        once = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == config.data.train_batch_size
-        needed_first = (
-            config.algorithm.use_kl_in_reward or config.algorithm.rollout_correction.compares
-        )
-        return once and not actor.shuffle and not needed_first
+        needed_first = self._config.algorithm.use_kl_in_reward
+        return self._is_scoring_pass(self._config.actor) and not needed_first
 
     def _score(
         self, samples: list[Prompt], completions: list[Completion], kind: str
@@ -190,6 +195,8 @@ class PPO:
                 rows.append(update_metrics(terms, weights) | scalars)
         if role == "actor" and "old_log_probs" not in batch.fields:
             batch.fields |= _as_old(terms)
+        if role == "critic":
+            batch.fields.setdefault("values", terms["vpred_mean"])
         self._workers.advance_schedule(role)
         return {f"{role}/{name}": value for name, value in means(rows).items()}
 

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from .overlap import overlapping, take_turn
 from .pointwise import rms_norm
 from .twin import Twin
 
@@ -90,10 +89,8 @@ def _write_gqa_kernel(
     PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """One program for each token and group: its query heads, then its key, then its value."""
-    take_turn(OVERLAP)
     token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head = tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, BLOCK_HALF)[None, :]
@@ -144,7 +141,7 @@ def _write_gqa_triton(
     out = qkv.new_empty(len(qkv), groups * queries, width)
     blocks = triton.next_power_of_2(queries + 2), triton.next_power_of_2(width // 2)
     _write_gqa_kernel[len(qkv), groups](
-        qkv, q_norm, k_norm, *at, cache, out, eps, *sizes, *blocks, num_warps=1, **overlapping(qkv)
+        qkv, q_norm, k_norm, *at, cache, out, eps, *sizes, *blocks, num_warps=1
     )
     return out
 

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from .hardware import takes_large_tiles
-from .overlap import overlapping, take_turn
 from .twin import Twin
 
 PAGE = 16  # Slots to a page.
 
 _PROGRAMS_TO_FILL_GPU = 512
+_WAVES = 4
 _MIN_SPLIT_TOKENS = 128
 _TILE_BYTES = 32768
 _TILE_HEADS = 16
@@ -93,14 +93,12 @@ def _attend_kernel(
     BLOCK_MAIN: tl.constexpr,
     BLOCK_REST: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """Some query heads of one group and sequence, over one split of its tokens.
 
     A cache row is MAIN columns and then REST. With LATENT both are key, and MAIN is the value too.
     The first SHARED_SPLITS cover a bundle's common slots, for the heads of all its sequences.
     """
-    take_turn(OVERLAP)
     programs: tl.constexpr = GROUPS * ((QUERIES + BLOCK_HEADS - 1) // BLOCK_HEADS)
     sequence, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     group, split, splits = program % GROUPS, tl.program_id(1), tl.num_programs(1)
@@ -168,9 +166,7 @@ def _merge_kernel(
     WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
     head, split, column = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_WIDTH)
     part = head * splits + split
     log_sum = tl.load(log_sum_ptr + part, mask=split < splits, other=float("-inf"))
@@ -182,7 +178,6 @@ def _merge_kernel(
 
 
 _MAX_SPLITS = 32
-WAVES = [4, 512]
 
 
 def _tiles(queries: int, cache: torch.Tensor, block_main: int, gathers: bool) -> dict[str, int]:
@@ -216,8 +211,8 @@ def attend(
     wanted = _PROGRAMS_TO_FILL_GPU // programs if log_sum is None else 1
     splits = max(1, min(wanted, longest // _MIN_SPLIT_TOKENS, _MAX_SPLITS))
     if not latent:  # With long programs, a last wave that fills only part of the GPU is costly.
-        wanted = WAVES[0] * _PROGRAMS_TO_FILL_GPU // programs
-        splits = max(splits, min(wanted, longest // WAVES[1], _MAX_SPLITS))
+        wanted = _WAVES * _PROGRAMS_TO_FILL_GPU // programs
+        splits = max(splits, min(wanted, longest // (_WAVES * _MIN_SPLIT_TOKENS), _MAX_SPLITS))
 
     shared_splits = 0
     if pages.shared is not None:
@@ -242,14 +237,12 @@ def attend(
         BLOCK_MAIN=block_main,
         BLOCK_REST=block_rest,
         **tiles,
-        **overlapping(query),
     )
     if splits > 1:
         block = triton.next_power_of_2(splits)
         _merge_kernel[(sequences * heads,)](
             *(parts, log_sum, out, splits, value_width, block, block_main),
             num_warps=1 if block * block_main <= 1024 else 4,
-            **overlapping(query),
         )
     return out
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from .overlap import overlapping, take_turn
 from .twin import Twin
 
 
@@ -38,9 +37,7 @@ def _rms_norm_kernel(
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -69,7 +66,6 @@ def launch_rms_norm(
     _rms_norm_kernel[(rows,)](
         *(x, add, x if total is None else total, weight, out, eps, float(centered), width, block),
         num_warps=8 if block > 2048 else 4,
-        **overlapping(x),
     )
     return out
 
@@ -85,13 +81,8 @@ def _swiglu(x: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def _swiglu_kernel(
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    x_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    take_turn(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -103,7 +94,7 @@ def _swiglu_kernel(
 def _swiglu_triton(x: torch.Tensor) -> torch.Tensor:
     rows, width, block = len(x), x.shape[1] // 2, 1024
     out = x.new_empty(rows, width)
-    _swiglu_kernel[rows, triton.cdiv(width, block)](x, out, width, block, **overlapping(x))
+    _swiglu_kernel[rows, triton.cdiv(width, block)](x, out, width, block)
     return out
 
 

@@ -21,21 +21,39 @@ def whiten(values: torch.Tensor) -> torch.Tensor:
     return (values - values.mean()) * torch.rsqrt(values.var() + 1e-8)
 
 
+def continuing(lengths: torch.Tensor) -> torch.Tensor:
+    """1 for each token that its sample has a next one for, and else 0."""
+    return 1 - at_last_token(torch.ones(len(lengths)), lengths)
+
+
+def raw_advantages(
+    rewards: torch.Tensor,
+    values: torch.Tensor,
+    goes_on: torch.Tensor,
+    gamma: float,
+    lam: float,
+    longest: int,
+) -> torch.Tensor:
+    """GAE before whitening, for samples of at most `longest` tokens."""
+
+    def ahead(x: torch.Tensor, steps: int) -> torch.Tensor:
+        return F.pad(x, (0, steps))[steps:]
+
+    advantages = rewards + gamma * goes_on * ahead(values, 1) - values
+    # The recurrence a[t] += decay[t] * a[t + 1], by doubling the reach of each term.
+    decay, reach = gamma * lam * goes_on, 1
+    while reach < longest:
+        advantages = advantages + decay * ahead(advantages, reach)
+        decay, reach = decay * ahead(decay, reach), 2 * reach
+    return advantages
+
+
 def gae(
     rewards: torch.Tensor, values: torch.Tensor, lengths: torch.Tensor, gamma: float, lam: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Whitened advantages, and returns."""
-
-    def ahead(x: torch.Tensor, steps: int) -> torch.Tensor:
-        return F.pad(x[steps:], (0, steps))
-
-    goes_on = 1 - at_last_token(values.new_ones(len(lengths)), lengths)
-    advantages = rewards + gamma * goes_on * ahead(values, 1) - values
-    # The recurrence a[t] += decay[t] * a[t + 1], by doubling the reach of each term.
-    decay, reach = gamma * lam * goes_on, 1
-    while reach < lengths.max():
-        advantages = advantages + decay * ahead(advantages, reach)
-        decay, reach = decay * ahead(decay, reach), 2 * reach
+    goes_on = continuing(lengths).to(values)
+    advantages = raw_advantages(rewards, values, goes_on, gamma, lam, int(lengths.max()))
     return whiten(advantages), advantages + values
 
 

@@ -12,6 +12,7 @@ import torch
 
 import mcore_compat
 
+from ..algorithms.advantages import raw_advantages
 from ..algorithms.losses import policy_terms, value_terms
 from ..batch import Batch, Fields
 from ..checkpoint import ACTOR_MODEL
@@ -157,6 +158,11 @@ class Worker:
 
     def _value_loss(self, scoring: Scoring, hidden: torch.Tensor, fields: Fields) -> Fields:
         values = scoring.values(self.learners["critic"].model, hidden)
+        if "values" not in fields:  # On-policy: these are the old values, and give the returns.
+            algorithm, longest = self._config.algorithm, self._config.data.max_response_length
+            inputs = fields["rewards"], (old := values.detach()), fields["goes_on"]
+            returns = old + raw_advantages(*inputs, algorithm.gamma, algorithm.lam, longest)
+            fields = fields | {"values": old, "returns": returns}
         return value_terms(values, fields, self._config.critic.cliprange_value)
 
 

@@ -19,6 +19,8 @@ from timing import measure, random, skipping
 
 import mcore_compat
 import mcore_trainer
+from mcore_trainer.rollout.cache import row_bytes
+from mcore_trainer.rollout.decoder import Decoder
 
 STOCK_BUDGETS = {  # Tokens in a micro-batch: 32, 64 and 96 sequences.
     passes.fp32_logits: (12_288, 24_576),
@@ -52,9 +54,13 @@ def main(result: Path | None = None) -> None:
     model = workload.random_model(workload.QWEN3_06B)
     responses = [workload.NEW_TOKENS] * workload.PROMPTS * workload.SAMPLES
     batch = passes.random_batch(model, workload.PROMPT_TOKENS, responses)
-    figures["rollout floor"] = (
-        rollout_bytes(model, workload.PROMPT_TOKENS, responses) / copy_bandwidth()
+    bandwidth = copy_bandwidth()
+    figures["rollout floor"] = rollout_bytes(model, workload.PROMPT_TOKENS, responses) / bandwidth
+    repeats = (
+        (workload.SAMPLES - 1) * workload.PROMPTS * workload.PROMPT_TOKENS * workload.NEW_TOKENS
     )
+    saved = repeats * row_bytes(Decoder(model, 1).cache_rows)
+    figures["shared floor"] = figures["rollout floor"] - saved / bandwidth
     figures["matmul floor"] = update_operations(model, batch) / matmul_rate()
     print("\n| Layers and head | Tokens per micro-batch | Scoring | Forward and backward |")
     print("|---|---|---|---|")

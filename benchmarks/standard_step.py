@@ -2,7 +2,8 @@
 
 Qwen3-0.6B's shape with random weights, in bf16: 32 prompts x 8 samples, 128 prompt and 256 new
 tokens, one mini-batch. Needs a GPU, Transformer Engine and TRL. It takes about six minutes; each
-result is printed when it is in, and a table comes last.
+result is printed when it is in, and a table comes last. The stock bound is a rollout at its floor, and
+then stock's scoring passes and updates, with no optimizer.
 """
 
 import argparse
@@ -96,7 +97,10 @@ def rows(ours: dict[str, Row], trl: float, passes: dict[str, Any]) -> Iterator[t
     critic = sum(seconds for seconds, _ in passes["values"])
     yield against("Standard step", grpo["step"], "TRL", trl)
     yield against("The same without TE", ours["GRPO without TE"]["step"], "TRL", trl)
-    yield above("Its rollout", grpo["gen"], floor)
+    yield above("Its rollout, against every sample's cache", grpo["gen"], floor)
+    yield above(
+        "Its rollout, against each prompt's cache once", grpo["gen"], passes["shared floor"]
+    )
     yield above(f"Its forward and backward, {memory:.1f} GiB", update, passes["matmul floor"])
     for head, name in {"fp32_logits": "fp32 logits", "fused_loss": "fused loss"}.items():
         (scoring, _), (stock, used) = passes[head]

@@ -205,10 +205,21 @@ def test_log_prob_kernels(rows, vocabulary, width, dtype):
     targets = torch.randint(vocabulary, (rows,))
     targets[:3] = torch.tensor([-1, vocabulary, vocabulary - 1])  # Two are another rank's.
     stats = part_stats.reference(*fp32(hidden, weight), targets, 0.6)
-    check(log_probs._merged(part_stats.triton(hidden, weight, targets, 0.6)), stats)
+    check(log_probs._merged(part_stats.triton(hidden, weight, targets, 0.6), 0.6), stats)
     rest = targets, 0.6, torch.cat([torch.randn(2, rows), stats[1:, 0]])
     expected = logit_grads.reference(*fp32(hidden, weight), *rest)
     check(logit_grads.triton(hidden, weight, *rest), expected)
+
+
+@pytest.mark.parametrize("temperature", [1e-5, 1e-9])
+@pytest.mark.parametrize("kind", ["reference", "triton"])
+def test_a_certain_token_gets_no_gradient(temperature, kind, dtype, monkeypatch):
+    for name in ("part_stats", "logit_grads"):
+        monkeypatch.setattr(log_probs, name, getattr(getattr(log_probs, name), kind))
+    hidden, weight = (torch.randn(x, 32, dtype=dtype, requires_grad=True) for x in (64, 257))
+    targets = (hidden.double() @ weight.double().T).argmax(dim=1)
+    both = torch.stack(log_probs.token_log_probs(hidden, weight, targets, temperature))
+    assert not any(x.any() for x in (both, *torch.autograd.grad(both.sum(), [hidden, weight])))
 
 
 def test_token_log_probs_equal_autograd_on_whole_logits(dtype, device, monkeypatch):
@@ -292,6 +303,12 @@ def test_segments_see_their_prefix(groups, queries, key, value, dtype):
     expected = with_gradients(dense, fp32(*tensors))
     for pair in zip(with_gradients(ours, tensors), expected, strict=True):
         check(*pair)
+
+
+def test_a_single_token_attends_to_its_own_value(dtype):
+    query, value = torch.randn(1, 4, 16, dtype=dtype), torch.randn(4, 1, 16, dtype=dtype)
+    alone = Segments.apart(torch.tensor([0, 1]), 1)
+    check(CausalAttention.apply(query, query, value.transpose(0, 1), alone, 1.0)[0], value[:, 0])
 
 
 @pytest.mark.gpu

@@ -96,6 +96,12 @@ def test_a_field_that_changes_the_layers_is_not_passed_over(checkpoint):
     assert not changed.allclose(plain, atol=1e-2)
 
 
+@pytest.mark.parametrize(("module", "is_fused"), [("core_attn", True), ("mlp", False)])
+def test_selective_recompute_is_not_passed_over(module, is_fused, checkpoint):
+    fields = {"recompute_granularity": "selective", "recompute_modules": [module]}
+    assert load_model(checkpoint("mla"), **fields).is_fused == is_fused
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mla"])
 @pytest.mark.parametrize("long", [False, True], ids=["short", "as if long"])

@@ -303,7 +303,7 @@ def _launch(
     tiles = -(-longest // block_keys if kind == "key" else -longest * queries // block_rows)
     (_key_kernel if kind == "key" else _query_kernel)[(tiles * groups * count,)](
         *(*inputs, *tensors, *layout, scale, tiles, len(query), keys, groups, queries, width),
-        *(value.shape[-1], value.stride(0) // groups, main, block(width - main), block_value),
+        *(value.shape[-1], value.stride(int(groups > 1)), main, block(width - main), block_value),
         *(block_rows, block_keys),
         num_warps=warps,
         num_stages=stages,

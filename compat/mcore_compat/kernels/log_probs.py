@@ -21,12 +21,13 @@ def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(weight), size))
 
 
-def _merged(stats: torch.Tensor) -> torch.Tensor:
+def _merged(stats: torch.Tensor, temperature: float) -> torch.Tensor:
     """`part_stats` as those of a single part."""
-    picked, entropy, log_sum = stats
-    log_shares = log_sum - (whole := log_sum.logsumexp(dim=0))
+    picked, entropy, peaks, log_totals = stats
+    log_weights = log_totals + (peaks - (peak := peaks.amax(dim=0))) / temperature
+    log_shares = log_weights - (log_total := log_weights.logsumexp(dim=0))
     entropy = (log_shares.exp() * (entropy - log_shares)).sum(dim=0)
-    return torch.stack([picked.sum(dim=0), entropy, whole])[:, None]
+    return torch.stack([picked.sum(dim=0), entropy, peak, log_total])[:, None]
 
 
 class _TokenLogProbs(torch.autograd.Function):
@@ -42,13 +43,13 @@ class _TokenLogProbs(torch.autograd.Function):
         hidden, weight = hidden.contiguous(), weight.contiguous()
         chunks = _chunks(hidden, weight)
         parts = [part_stats(hidden, weight[x], targets - x.start, temperature) for x in chunks]
-        stats = _merged(torch.cat(parts, dim=1))
+        stats = _merged(torch.cat(parts, dim=1), temperature)
         if group is not None:
-            stats = _merged(joined(stats, group, dim=1))
-        picked, entropy, log_sum = stats = stats[:, 0]
+            stats = _merged(joined(stats, group, dim=1), temperature)
+        picked, entropy, peak, log_total = stats = stats[:, 0]
         ctx.save_for_backward(hidden, weight, targets, stats[1:])
         ctx.temperature, ctx.group = temperature, group
-        return torch.stack([picked - log_sum, entropy])
+        return torch.stack([(picked - peak) / temperature - log_total, entropy])
 
     @staticmethod
     @torch.autograd.function.once_differentiable

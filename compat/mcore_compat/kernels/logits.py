@@ -26,13 +26,17 @@ def _is_target(weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 def _part_stats(
     hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, temperature: float
 ) -> torch.Tensor:
-    """`[3, parts, tokens]`, for any split of the weight's rows: the target's scaled logit or 0, and
-    the entropy and the log of the denominator of a softmax over that part alone."""
-    logits = matmul_fp32(hidden, weight.T) / temperature
-    log_sum = logits.logsumexp(dim=1)
-    log_probs = logits - log_sum[:, None]
+    """`[4, parts, tokens]`, for any split of the weight's rows: the target's logit or 0, and of a
+    softmax over that part alone the entropy, the peak logit, and the peak's negated log-prob.
+
+    Logits are scaled only as distances from the peak, so a low temperature amplifies no rounding.
+    """
+    logits = matmul_fp32(hidden, weight.T)
+    peak = logits.amax(dim=1)
+    log_probs = ((logits - peak[:, None]) / temperature).log_softmax(dim=1)
     picked = logits.where(_is_target(weight, targets), 0).sum(dim=1)
-    return torch.stack([picked, -(log_probs.exp() * log_probs).sum(dim=1), log_sum])[:, None]
+    entropy = -(log_probs.exp() * log_probs).sum(dim=1)
+    return torch.stack([picked, entropy, peak, -log_probs.amax(dim=1)])[:, None]
 
 
 def _logit_grads(
@@ -42,10 +46,10 @@ def _logit_grads(
     temperature: float,
     terms: torch.Tensor,
 ) -> torch.Tensor:
-    """`terms` is `[4, tokens]`: the gradients of the log-prob and the entropy, and then the entropy
-    and the log of the denominator of the whole softmax."""
-    of_log_prob, of_entropy, entropy, log_sum = terms[..., None]
-    log_probs = matmul_fp32(hidden, weight.T) / temperature - log_sum
+    """`terms` is `[5, tokens]`: the gradients of the log-prob and the entropy, and then the last
+    three `part_stats` of the whole vocabulary."""
+    of_log_prob, of_entropy, entropy, peak, log_total = terms[..., None]
+    log_probs = (matmul_fp32(hidden, weight.T) - peak) / temperature - log_total
     result = -log_probs.exp() * (of_log_prob + of_entropy * (log_probs + entropy))
     return ((result + _is_target(weight, targets) * of_log_prob) / temperature).to(hidden.dtype)
 
@@ -77,7 +81,8 @@ def _logits_kernel(
         of_log_prob = tl.load(terms_ptr + row, real, 0.0) * inverse_temperature
         of_entropy = tl.load(terms_ptr + rows + row, real, 0.0) * inverse_temperature
         entropy = tl.load(terms_ptr + 2 * rows + row, real, 0.0)
-        log_sum = tl.load(terms_ptr + 3 * rows + row, real, 0.0)
+        peak = tl.load(terms_ptr + 3 * rows + row, real, 0.0)
+        log_total = tl.load(terms_ptr + 4 * rows + row, real, 0.0)
     logits = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     hidden = hidden_ptr + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * WIDTH + k
     weight = weight_ptr + tl.minimum(column, columns - 1).to(tl.int64) * WIDTH + k[:, None]
@@ -87,7 +92,7 @@ def _logits_kernel(
         logits = dot(left, tl.load(weight + start, inside[:, None], 0.0), logits)
     factor = inverse_temperature * _LOG2_E
     if terms_ptr is not None:
-        bits = logits * factor - (log_sum * _LOG2_E)[:, None]
+        bits = (logits - peak[:, None]) * factor - (log_total * _LOG2_E)[:, None]
         slope = (of_entropy / _LOG2_E)[:, None] * bits + (of_log_prob + of_entropy * entropy)[
             :, None
         ]
@@ -96,17 +101,18 @@ def _logits_kernel(
         tl.store(out, grads, real[:, None] & (column < columns))
     else:
         if (part + 1) * BLOCK_N > columns:
-            logits = tl.where(column < columns, logits, -1e30)
+            logits = tl.where(column < columns, logits, -1e20)
             target = tl.where(part * BLOCK_N + target < columns, target, -1)
         picked = tl.sum(tl.where(lane == target[:, None], logits, 0.0), axis=1)
-        peak = tl.max(logits, axis=1) * factor
-        bits = logits * factor - peak[:, None]
+        peak = tl.max(logits, axis=1)
+        bits = (logits - peak[:, None]) * factor
         weights = tl.exp2(bits)
         total, moment = tl.sum(weights, axis=1), tl.sum(weights * bits, axis=1)
         out = out_ptr + part * rows + row
-        tl.store(out, picked * inverse_temperature, real)
+        tl.store(out, picked, real)
         tl.store(out + parts * rows, (tl.log2(total) - moment / total) / _LOG2_E, real)
-        tl.store(out + 2 * parts * rows, (tl.log2(total) + peak) / _LOG2_E, real)
+        tl.store(out + 2 * parts * rows, peak, real)
+        tl.store(out + 3 * parts * rows, tl.log(total), real)
 
 
 def _launch(
@@ -120,7 +126,7 @@ def _launch(
     tiles = _TILES if takes_large_tiles(hidden) else _SMALL_TILES
     parts = triton.cdiv(columns, tiles[1])
     if terms is None:
-        out = hidden.new_empty(3, parts, rows, dtype=torch.float32)
+        out = hidden.new_empty(4, parts, rows, dtype=torch.float32)
     else:
         out = hidden.new_empty(rows, columns)
     _logits_kernel[(triton.cdiv(rows, tiles[0]) * parts,)](

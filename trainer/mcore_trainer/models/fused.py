@@ -22,12 +22,15 @@ from .sharing import Sharing
 
 # Starts of the names of config fields that leave a layer's function as it is.
 _HARMLESS = ("recompute_", "num_layers_in_", "use_te", "fused_layers")
+# The experts stay mcore's, and flash attention always recomputes its scores.
+_RECOMPUTED = {"core_attn", "moe", "moe_act", "shared_experts"}
 
 
 def can_fuse(config: Any, overrides: Mapping[str, Any]) -> bool:
     whole = config.tensor_model_parallel_size == config.context_parallel_size == 1
     unchanged = all(name.startswith(_HARMLESS) for name in overrides)
-    return whole and unchanged and overrides.get("fused_layers", True)
+    asked = set(config.recompute_modules) if config.recompute_granularity == "selective" else set()
+    return whole and unchanged and asked <= _RECOMPUTED and overrides.get("fused_layers", True)
 
 
 def _is_plain(config: Any) -> bool:

@@ -2,8 +2,8 @@
 
 Qwen3-0.6B's shape with random weights, in bf16: 32 prompts x 8 samples, 128 prompt and 256 new
 tokens, one mini-batch. Needs a GPU, Transformer Engine and TRL. It takes about six minutes; each
-result is printed when it is in, and a table comes last. The stock bound is a rollout at its floor, and
-then stock's scoring passes and updates, with no optimizer.
+result is printed when it is in, and a table comes last. The stock bound is a rollout at its floor,
+and then stock's scoring passes and updates, with no optimizer.
 """
 
 import argparse

@@ -131,11 +131,11 @@ def main() -> None:
             "GRPO": time_ours(folder, "GRPO", args.steps, GRPO),
             "GRPO without TE": time_ours(folder, "GRPO without TE", args.steps, GRPO, te=False),
         }
-        passes = from_script(folder, "standard_passes.py")
         trl = min(
             median(from_script(folder, "trl_peer.py", folder, args.trl_steps, size))
             for size in args.trl_micro_batches
         )
+        passes = from_script(folder, "standard_passes.py")
     print(f"\n{torch.cuda.get_device_name()}; {mcore_compat.installed()}\n")
     print("| Work | Ours | Against | Ratio |\n|---|---|---|---|")
     for row in rows(ours, trl, passes):

@@ -65,7 +65,7 @@ def test_shared_prompts_change_nothing(name, fields, checkpoint):
     assert_close(outcome(model, *inputs), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mla_moe"])
+@pytest.mark.parametrize("name", available("qwen3", "mla_moe", "qwen3_5"))
 def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch):
     monkeypatch.setattr(mixers, "takes_large_tiles", lambda _: True)
     inputs = samples(), torch.randn(100)

@@ -16,7 +16,7 @@ from mcore_compat.kernels.add_norm import add_norm
 from mcore_compat.kernels.gated_linear import gated_linear
 from mcore_compat.kernels.hardware import takes_large_tiles
 
-from .mixers import GDN, GQA, MLA
+from .mixers import GDN, GQA, MLA, GatedGQA
 from .names import Weights, within
 from .sharing import Sharing
 
@@ -43,11 +43,13 @@ def never_spreads(model: Any) -> bool:
     return plain and takes_large_tiles(next(model.parameters()))
 
 
-def _mixer(model: Any, module: Any, weights: Weights) -> GQA | MLA | GDN | None:
-    """DSA, GDN2 and the hybrids' gated attention have none."""
-    config = model.config
+def _mixer(model: Any, module: Any, weights: Weights) -> GQA | GatedGQA | MLA | GDN | None:
+    """DSA and GDN2 have none."""
+    config, variant = model.config, gdn_variant(model.config)
+    if variant and "linear_qkv.weight" in weights:
+        return GatedGQA(weights, config, model.rope_factor)
     if not _is_plain(config):
-        return GDN(weights, config) if gdn_variant(config) == "gdn" and "A_log" in weights else None
+        return GDN(weights, config) if variant == "gdn" else None
     if config.multi_latent_attention:
         return MLA(weights, module, model.latent_norm_eps, model.rope_factor)
     return GQA(weights, module)
@@ -65,7 +67,7 @@ class FusedForward:
             return self.stock(*args, **kwargs)
         w, x = self.weights, (args[0] if args else kwargs["hidden_states"]).squeeze(1)
         norm = self.config.layernorm_epsilon, self.config.layernorm_zero_centered_gamma
-        if self.mixer is None or (sharing.suits_te and isinstance(self.mixer, MLA)):
+        if self.mixer is None or (sharing.suits_te and isinstance(self.mixer, (MLA, GatedGQA))):
             mixed = self._own_attention(x, sharing)
         else:
             x, normed = add_norm(x, None, w["input_layernorm.weight"], *norm)

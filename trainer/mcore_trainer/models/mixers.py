@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from mcore_compat import gdn_attribute
 from mcore_compat.fla import fla_function
+from mcore_compat.kernels.add_norm import add_norm
 from mcore_compat.kernels.flash import CausalAttention
 from mcore_compat.kernels.gdn.stand_ins import portable
 from mcore_compat.kernels.hardware import takes_large_tiles
@@ -45,6 +46,33 @@ class GQA:
         else:
             output = _attend(heads, sharing, config.softmax_scale or config.kv_channels**-0.5)
         return F.linear(output.flatten(1), w["linear_proj.weight"])
+
+
+class GatedGQA:
+    """The hybrids' attention: zero-centred norms, RoPE on part of a head, and an output gate."""
+
+    def __init__(self, weights: Weights, config: Any, rope_factor: float) -> None:
+        self.weights, self.config, self.rope_factor = weights, config, rope_factor
+
+    def __call__(self, x: torch.Tensor, sharing: Sharing) -> torch.Tensor:
+        w, config, width = self.weights, self.config, self.config.kv_channels
+        groups, turned = config.num_query_groups, sharing.angles.shape[1]
+        queries = config.num_attention_heads // groups
+
+        def place(heads: torch.Tensor, name: str) -> torch.Tensor:
+            norm = w[f"{name}_layernorm.weight"]
+            _, rows = add_norm(heads.reshape(-1, width), None, norm, config.layernorm_epsilon, True)
+            lead, rest = rows.view(len(x), 1, -1, width).split([turned, width - turned], dim=3)
+            lead = rope(lead, sharing.angles, False, self.rope_factor)
+            return torch.cat([lead, rest], dim=3).squeeze(1)
+
+        fused = F.linear(x, w["linear_qkv.weight"]).view(len(x), groups, -1, width)
+        query, gate, key, value = fused.split([queries, queries, 1, 1], dim=2)
+        heads = place(query, "q"), place(key, "k"), value.squeeze(2)
+        output = _attend(heads, sharing, config.softmax_scale or width**-0.5)
+        return F.linear(
+            (output.reshape(gate.shape) * gate.sigmoid()).flatten(1), w["linear_proj.weight"]
+        )
 
 
 class MLA:

@@ -1,4 +1,4 @@
-"""Runs every GPU benchmark, each in a process of its own. It takes about twenty minutes."""
+"""Runs every GPU benchmark, each in a process of its own."""
 
 import subprocess
 import sys

@@ -32,6 +32,15 @@ class LeadingRopeIndexer(dsa.DSAIndexer):
         return torch.cat([rotated, x[..., width:]], dim=-1)
 
 
+class Indexer(dsa.DSAIndexer):
+    """From 0.20, mcore would let Transformer Engine round an fp32 model's head weights to TF32."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.config.params_dtype == torch.float32:
+            self._weights_proj_te_gemm_supported = False
+
+
 def sparse_attention_spec(mla: ModuleSpec, config: Any) -> ModuleSpec:
     """Turn the spec of an MLA layer into that of a DSA layer."""
     backend = backend_of(config)
@@ -39,7 +48,7 @@ def sparse_attention_spec(mla: ModuleSpec, config: Any) -> ModuleSpec:
     if takes(dsa.DSAttention.forward, "up_v_weight"):
         from megatron.core.transformer.experimental_attention_variant import absorbed_mla
 
-        host, indexer = absorbed_mla.AbsorbedMLASelfAttention, dsa.DSAIndexer
+        host, indexer = absorbed_mla.AbsorbedMLASelfAttention, Indexer
     projections = dict.fromkeys(
         ["linear_wq_b", "linear_wk", "linear_weights_proj"], backend.linear()
     )

@@ -10,7 +10,15 @@ from mcore_trainer.errors import InputError
 from mcore_trainer.models import files
 from support.gradients import gradients, oracle_gradients
 from support.kernels import relative_error
-from support.models import HYBRID, TINY, available, oracle, oracle_log_probs, random_sequences
+from support.models import (
+    HYBRID,
+    TINY,
+    available,
+    needs_dsa,
+    oracle,
+    oracle_log_probs,
+    random_sequences,
+)
 
 pytestmark = pytest.mark.mcore
 each_model = pytest.mark.parametrize("name", TINY)
@@ -73,6 +81,23 @@ def test_bf16_is_as_close_to_fp32_as_transformers_own_bf16(name, use_te, checkpo
     assert relative_error(actual, expected) < 2 * relative_error(peer_log_probs.detach(), expected)
     worst = max(relative_error(peer_grads[key], grad) for key, grad in expected_grads.items())
     assert max(relative_error(grads[key], x) for key, x in expected_grads.items()) < 2 * worst
+
+
+@needs_dsa
+def test_an_fp32_indexer_keeps_off_transformer_engines_tf32(checkpoint, monkeypatch):
+    from megatron.core.transformer.experimental_attention_variant import dsa
+
+    if not (project := getattr(dsa, "_dsa_weights_proj_forward_gemm", None)):
+        pytest.skip("this release has no such projection")
+    may_use_te = []
+
+    def record(x, weight, te_gemm_supported):
+        may_use_te.append(te_gemm_supported)
+        return project(x, weight, te_gemm_supported)
+
+    monkeypatch.setattr(dsa, "_dsa_weights_proj_forward_gemm", record)
+    log_probs(load_model(checkpoint("dsa")), random_sequences(20))
+    assert may_use_te == [False, False]
 
 
 @each_model

@@ -276,9 +276,13 @@ def _key_kernel(
 
 # Rows, keys, warps and stages, by the bytes of a key and its value.
 _TILES = {
-    512: {"out": (64, 32, 4, 3), "query": (64, 32, 4, 3), "key": (64, 64, 4, 2)},
-    640: {"out": (128, 64, 8, 3), "query": (128, 64, 8, 3), "key": (32, 64, 4, 3)},
+    640: {"out": (128, 64, 8, 3), "query": (128, 64, 8, 3), "key": (32, 128, 8, 3)},
     1024: {"out": (128, 32, 8, 3), "query": (128, 32, 8, 2), "key": (64, 64, 8, 2)},
+}
+_SEGMENT_TILES = {  # Segments are often short, so smaller tiles waste less.
+    512: {"out": (64, 32, 4, 3), "query": (64, 32, 4, 3), "key": (64, 64, 4, 2)},
+    640: _TILES[640] | {"key": (32, 64, 4, 3)},
+    1024: _TILES[1024],
 }
 _SMALL_TILES = (16, 32, 4, 1)
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -292,7 +296,8 @@ def _launch(
     (keys, groups, width), queries = key.shape, query.shape[1] // key.shape[1]
     main, block_value = block(width // 2 + 1), block(value.shape[-1])
     size = 2 * (main + block(width - main) * (width > main) + block_value)
-    fitting = (x[kind] for limit, x in _TILES.items() if size <= limit and takes_large_tiles(key))
+    table = _TILES if isinstance(sees, Mask) else _SEGMENT_TILES
+    fitting = (x[kind] for limit, x in table.items() if size <= limit and takes_large_tiles(key))
     block_rows, block_keys, warps, stages = next(fitting, _SMALL_TILES)
     layout: tuple[Any, ...]
     if isinstance(sees, Mask):

@@ -15,7 +15,7 @@ from .errors import InputError, JobError
 from .signals import Interrupted
 
 logger = logging.getLogger("mcore_trainer")
-_GC_THRESHOLD = 100_000  # At the usual 700, collections take a fifth of the imports' time.
+_GC_THRESHOLD = 100_000  # At the usual 700, collections slow the imports.
 
 
 def _train(args: argparse.Namespace) -> None:

@@ -42,7 +42,7 @@ def test_the_fault_shows_exactly_inside_the_gate(name, checkpoint):
     assert status.state == ("applied" if faulty else "skipped")
 
     def run():
-        model = load_model(checkpoint(tiny))
+        model = load_model(checkpoint(tiny), fused_layers=False)  # The faults are in mcore's.
         torch.cat(log_probs(model, random_sequences(5, 9))).sum().backward()
         if router := getattr(model.decoder.layers[-1].mlp, "router", None):
             TopKRouter.gating(router, router.weight)  # Loaded models have a gating of their own.

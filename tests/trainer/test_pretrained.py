@@ -37,11 +37,8 @@ def greedy(model, prompt, limit):
 
 @torch.no_grad()
 def test_log_probs_and_greedy_text_equal_transformers():
-    model, reference, tokenizer = (
-        load_model(NAME),
-        oracle(NAME),
-        AutoTokenizer.from_pretrained(NAME),
-    )
+    model, tokenizer = load_model(NAME), AutoTokenizer.from_pretrained(NAME)
+    reference = oracle(model.source.folder)
     prompts = [chat(tokenizer, [{"role": "user", "content": text}]) for text in QUESTIONS]
     sampling = Sampling(48, 0.0, stop_tokens=frozenset(model.source.stop_tokens()))
     ours = Engine(model, max_length=512, max_sequences=4).generate(prompts, 1, sampling)

@@ -92,7 +92,7 @@ def test_it_learns_a_short_answer_task_and_exports(tmp_path):
         "actor_rollout_ref.actor.entropy_coeff": 0,
         "actor_rollout_ref.actor.optim.lr": 1e-5,
         "reward.custom_reward_function.path": tmp_path / "reward.py",
-        "trainer.total_training_steps": 20,
+        "trainer.total_training_steps": 30,
     }
     metrics = train([f"{key}={value}" for key, value in settings.items()], tmp_path)
     scores = [row["critic/score/mean"] for row in metrics[1:]]

@@ -13,10 +13,9 @@ import triton
 import triton.language as tl
 
 from .hardware import takes_large_tiles
-from .tiles import block, dot, load_tile, store_tile
+from .tiles import LOG2_E, block, dot, load_tile, store_tile
 
 MAX_MASK_ROWS = tl.constexpr(4096)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _VARYING = ["tiles", "rows", "keys"]
 
 
@@ -160,7 +159,7 @@ def _query_kernel(
         logits = dot(query_main, tl.trans(key_main))
         if WIDTH > MAIN:
             logits = dot(query_rest, tl.trans(key_rest), logits)
-        logits *= scale * _LOG2_E
+        logits *= scale * LOG2_E
         if mask_ptr is not None:
             chosen = tl.load(mask_ptr + row[:, None] * mask_stride + place, real[:, None], 0)
             logits = tl.where(chosen != 0, logits, float("-inf"))
@@ -257,7 +256,7 @@ def _key_kernel(
         if WIDTH > MAIN:
             logits = dot(key_rest, tl.trans(rest), logits)
         weight_grad = dot(value, tl.trans(out_grad))
-        weights = tl.exp2(logits * (scale * _LOG2_E) - log_sum[None, :])
+        weights = tl.exp2(logits * (scale * LOG2_E) - log_sum[None, :])
         if MASKED:
             chosen = tl.load(mask_ptr + row * mask_stride + key[:, None], real[None, :], 0) != 0
         else:

@@ -11,12 +11,11 @@ import triton.language as tl
 
 from .hardware import takes_large_tiles
 from .matmul import matmul_fp32
-from .tiles import dot
+from .tiles import LOG2_E, dot
 from .twin import Twin
 
 # Rows, columns, depth, warps and stages.
 _TILES, _SMALL_TILES = (128, 256, 64, 8, 3), (128, 128, 32, 8, 3)
-_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def _is_target(weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -90,10 +89,10 @@ def _logits_kernel(
         inside = (start + k < WIDTH) | (WIDTH % BLOCK_K == 0)
         left = tl.load(hidden + start, inside[None, :], 0.0)
         logits = dot(left, tl.load(weight + start, inside[:, None], 0.0), logits)
-    factor = inverse_temperature * _LOG2_E
+    factor = inverse_temperature * LOG2_E
     if terms_ptr is not None:
-        bits = (logits - peak[:, None]) * factor - (log_total * _LOG2_E)[:, None]
-        slope = (of_entropy / _LOG2_E)[:, None] * bits + (of_log_prob + of_entropy * entropy)[
+        bits = (logits - peak[:, None]) * factor - (log_total * LOG2_E)[:, None]
+        slope = (of_entropy / LOG2_E)[:, None] * bits + (of_log_prob + of_entropy * entropy)[
             :, None
         ]
         grads = tl.where(lane == target[:, None], of_log_prob[:, None], 0.0) - tl.exp2(bits) * slope
@@ -110,7 +109,7 @@ def _logits_kernel(
         total, moment = tl.sum(weights, axis=1), tl.sum(weights * bits, axis=1)
         out = out_ptr + part * rows + row
         tl.store(out, picked, real)
-        tl.store(out + parts * rows, (tl.log2(total) - moment / total) / _LOG2_E, real)
+        tl.store(out + parts * rows, (tl.log2(total) - moment / total) / LOG2_E, real)
         tl.store(out + 2 * parts * rows, peak, real)
         tl.store(out + 3 * parts * rows, tl.log(total), real)
 

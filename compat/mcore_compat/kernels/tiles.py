@@ -5,6 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 def block(size: int) -> int:
     """The side of the smallest tile that holds `size` and that the matrix units take."""

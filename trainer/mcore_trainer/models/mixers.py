@@ -105,7 +105,7 @@ class MLA:
 
 
 class GDN:
-    """Unlike mcore's layer, it never waits for the GPU. The recurrence runs on whole sequences."""
+    """Without the checks for which mcore's layer waits. The recurrence sees whole sequences."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
         self.weights, self.config = weights, config

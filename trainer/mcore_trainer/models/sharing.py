@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from mcore_compat import Pack
 from mcore_compat.kernels.flash import Segments
 
-from ..spans import repeated_starts, spans
+from ..spans import last_of_each, repeated_starts, spans
 
 # Transformer Engine's attention cannot share a prompt, but is the faster on sequences this long:
 # by more than a prompt saves that is so small a part of them.
@@ -63,8 +63,6 @@ class Sharing:
     segments: Segments
     angles: torch.Tensor
     """Of RoPE, for the pack's rows and both halves of a head."""
-    turns: torch.Tensor
-    """Their cosines, and then their sines."""
     suits_te: bool
 
     @classmethod
@@ -76,7 +74,7 @@ class Sharing:
         prefixes, lent = starts.where(leads, 0).cummax(0).values, shared.roll(-1) * leads
         pieces = (torch.stack(x, dim=1).flatten() for x in ((prefixes, starts), (shared, own)))
         whole = Pack.of(spans(*pieces), lengths.tolist(), model.device)
-        kept = spans(lengths.cumsum(0) - own, own).to(model.device)
+        kept = last_of_each(lengths, own).to(model.device)
 
         group_stops = stops[leads.roll(-1)][leads.cumsum(0) - 1]
         prompts = torch.stack([starts, starts + lent, starts, starts, group_stops], dim=1)
@@ -85,9 +83,14 @@ class Sharing:
         segments = Segments(table.int().to(model.device), int(table[:, :2].diff().max()))
 
         angles = model.rotary_pos_emb.angles(whole.positions[kept])
-        turns = torch.cat([angles.cos(), angles.sin()], dim=1)
         suits_te = _has_te(model) and whole.params.max_seqlen_q > _LONG and not shared.any()
-        return cls(whole.params, kept, whole.tokens, segments, angles.repeat(1, 2), turns, suits_te)
+        return cls(whole.params, kept, whole.tokens, segments, angles.repeat(1, 2), suits_te)
+
+    @cached_property
+    def turns(self) -> torch.Tensor:
+        """The cosines of one half's angles, and then their sines."""
+        half, _ = self.angles.chunk(2, dim=1)
+        return torch.cat([half.cos(), half.sin()], dim=1)
 
     @cached_property
     def copies(self) -> tuple[torch.Tensor, torch.Tensor]:

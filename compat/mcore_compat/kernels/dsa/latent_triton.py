@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ..hardware import takes_large_tiles
 from ..paged_attention import Pages, attend
-from ..tiles import block, dot, load_tile, store_tile
+from ..tiles import LOG2_E, block, dot, load_tile, store_tile
 from .spans import chunk_rows
 
 
@@ -61,7 +61,7 @@ def _query_grad_kernel(
         key_main = load_tile(key, index >= 0, MAIN, BLOCK_MAIN)
         key_rest = load_tile(key + MAIN, index >= 0, REST, BLOCK_REST)
         logits = dot(query_rest, tl.trans(key_rest), dot(query_main, tl.trans(key_main)))
-        weights = tl.exp2(logits * (scale * 1.4426950408889634) - log_sum[:, None])
+        weights = tl.exp2(logits * (scale * LOG2_E) - log_sum[:, None])
         weights = tl.where(index[None, :] >= 0, weights, 0.0)
         logit_grad = weights * (dot(out_grad, tl.trans(key_main)) - mean[:, None]) * scale
         grad_main = dot(logit_grad, key_main, grad_main)

@@ -39,7 +39,7 @@ class Pack:
             )
         starts = torch.tensor([0, *accumulate(lengths)])
         positions = torch.arange(len(tokens)) - starts[:-1].repeat_interleave(starts.diff())
-        boundaries = starts.to(device, torch.int32, non_blocking=True)
+        boundaries = _sent(starts.int(), device)
         params = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=boundaries,
@@ -47,7 +47,7 @@ class Pack:
             max_seqlen_q=max(lengths),
             max_seqlen_kv=max(lengths),
         )
-        return cls(tokens.to(device), positions.to(device, non_blocking=True), params)
+        return cls(_sent(tokens, device), _sent(positions, device), params)
 
     @classmethod
     def share(
@@ -67,12 +67,12 @@ class Pack:
         own: torch.Tensor | slice = slice(None)
         if ranks > 1:
             own = token_owners(whole.params.cu_seqlens_q, len(real), ranks) == group.rank()
-        boundaries = whole.params.cu_seqlens_q.to(device, non_blocking=True)
+        boundaries = _sent(whole.params.cu_seqlens_q, device)
         fields = ["cu_seqlens_q", "cu_seqlens_kv"]
         fields += [f"{x}_padded" for x in fields if ranks > 1]  # Transformer Engine asks for them.
         params = replace(whole.params, **dict.fromkeys(fields, boundaries))
-        positions = whole.positions[own].to(device, non_blocking=True)
-        return cls(whole.tokens[own].to(device), positions, params, origins[own])
+        tokens, positions = (_sent(x[own], device) for x in (whole.tokens, whole.positions))
+        return cls(tokens, positions, params, origins[own])
 
     def aligned(self, multiple: int) -> Pack:
         """With one more sequence at the end, if the token count needs it to be a multiple."""
@@ -80,6 +80,11 @@ class Pack:
             return self
         tokens = F.pad(self.tokens, (0, extra))
         return self.of(tokens, [*self.params.cu_seqlens_q.diff().tolist(), extra], tokens.device)
+
+
+def _sent(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """Without waiting for the device, where the copy is then still whole on return."""
+    return x.to(device, non_blocking=x.is_cpu and not x.is_pinned())
 
 
 def _token_multiple(config: Any) -> int:

@@ -37,10 +37,13 @@ def _is_plain(config: Any) -> bool:
     return not getattr(config, "experimental_attention_variant", None)
 
 
-def never_spreads(model: Any) -> bool:
-    """Whether a shared prompt takes memory only once, in attention too."""
-    plain = model.is_fused and _is_plain(model.config)
-    return plain and takes_large_tiles(next(model.parameters()))
+def memory_saved(model: Any) -> float:
+    """The part of a token's activations that it does without, if it repeats a shared prompt."""
+    if not model.is_fused or not takes_large_tiles(next(model.parameters())):
+        return 0.0
+    if gdn_variant(model.config) == "gdn":  # Its recurrence sees whole sequences.
+        return 0.5
+    return float(_is_plain(model.config))
 
 
 def _mixer(model: Any, module: Any, weights: Weights) -> GQA | GatedGQA | MLA | GDN | None:

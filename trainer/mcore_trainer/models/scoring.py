@@ -55,14 +55,14 @@ class Scoring:
         if routes is not None:
             group = process_groups().tp
             own = pack.origins.chunk(group.size())[group.rank()]
-            pack.params.routes = routes[own].to(model.device)
+            pack.params.routes = routes[own].to(model.device, non_blocking=True)
         scored = last_of_each(lengths, counts)
         places = torch.full([len(tokens)], -1)  # Padding reads the last, which predicts nothing.
         places[scored - 1] = torch.arange(len(scored))
         (rows,) = (places[pack.origins] >= 0).nonzero(as_tuple=True)
         places = places[pack.origins[rows]]
-        indices = torch.stack([rows, tokens[scored[places]], places]).to(model.device)
-        return cls(pack, len(scored), *indices)
+        indices = torch.stack([rows, tokens[scored[places]], places])
+        return cls(pack, len(scored), *indices.to(model.device, non_blocking=True))
 
     def forward(self, module: torch.nn.Module) -> torch.Tensor:
         """Run the model, or its DDP wrapper."""

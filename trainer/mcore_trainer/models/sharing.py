@@ -74,13 +74,14 @@ class Sharing:
         prefixes, lent = starts.where(leads, 0).cummax(0).values, shared.roll(-1) * leads
         pieces = (torch.stack(x, dim=1).flatten() for x in ((prefixes, starts), (shared, own)))
         whole = Pack.of(spans(*pieces), lengths.tolist(), model.device)
-        kept = last_of_each(lengths, own).to(model.device)
+        kept = last_of_each(lengths, own).to(model.device, non_blocking=True)
 
         group_stops = stops[leads.roll(-1)][leads.cumsum(0) - 1]
         prompts = torch.stack([starts, starts + lent, starts, starts, group_stops], dim=1)
         rests = torch.stack([starts + lent, stops, prefixes, prefixes + shared + lent, stops], 1)
         table = torch.cat([prompts[lent > 0], rests])  # The keys with the most queries start first.
-        segments = Segments(table.int().to(model.device), int(table[:, :2].diff().max()))
+        longest = int(table[:, :2].diff().max())
+        segments = Segments(table.int().to(model.device, non_blocking=True), longest)
 
         angles = model.rotary_pos_emb.angles(whole.positions[kept])
         suits_te = _has_te(model) and whole.params.max_seqlen_q > _LONG and not shared.any()

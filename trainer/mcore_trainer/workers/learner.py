@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -16,7 +17,7 @@ from mcore_compat.collectives import largest
 from ..batch import Batch, Fields, join
 from ..config.schema import Offload, Update
 from ..errors import JobError
-from ..models.fused import never_spreads
+from ..models.fused import memory_saved
 from ..models.model import Model
 from ..models.scoring import Scoring
 from ..models.sharing import shared_tokens
@@ -31,18 +32,37 @@ Head = Callable[[Scoring, torch.Tensor, Fields], Fields]
 """From a micro-batch, its hidden states and its fields to values for each response token."""
 
 
-class _MicroBatch(NamedTuple):
-    scoring: Scoring
-    fields: Fields
+@dataclass
+class _MicroBatch:
+    """Made ready only when its turn comes, while the device still works on the one before."""
+
+    model: Model
+    batch: Batch
+    rows: slice
+
+    @cached_property
+    def _own(self) -> Batch:
+        return self.batch.select(self.rows)
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        own = self._own
+        return Scoring.of(self.model, own.tokens, own.lengths, own.response_lengths, own.routes)
+
+    @cached_property
+    def fields(self) -> Fields:
+        device = self.model.device
+        return {name: x.to(device, non_blocking=True) for name, x in self._own.fields.items()}
 
 
 def micro_batches(model: Model, batch: Batch, config: Update) -> list[slice]:
-    """A prompt that takes memory only once also counts only once."""
+    """A repeated prompt counts as far as it takes memory again."""
     max_count = None if config.use_dynamic_bsz else config.ppo_micro_batch_size_per_gpu
     budget, shared = config.ppo_max_token_len_per_gpu * model.config.context_parallel_size, None
-    if never_spreads(model):
+    if saving := memory_saved(model):
         columns = batch.tokens, batch.routes
-        shared = shared_tokens(model, batch.lengths, batch.response_lengths, *columns).tolist()
+        repeats = shared_tokens(model, batch.lengths, batch.response_lengths, *columns)
+        shared = (repeats * saving).long().tolist()
     return runs_within(batch.lengths.tolist(), budget, max_count, shared)
 
 
@@ -145,11 +165,5 @@ class Learner:
         model, runs = self.model, micro_batches(self.model, batch, self._config)
         # Ranks that share experts must make equally many passes, and every rank at least one.
         (count,) = largest([len(runs) or 1], mcore_compat.process_groups().ep)
-        parts = [*map(batch.select, runs), *[batch.blank()] * (count - len(runs))]
-        return [
-            _MicroBatch(
-                Scoring.of(model, part.tokens, part.lengths, part.response_lengths, part.routes),
-                {name: values.to(model.device) for name, values in part.fields.items()},
-            )
-            for part in parts
-        ]
+        blank = _MicroBatch(model, batch.blank(), slice(None))
+        return [_MicroBatch(model, batch, rows) for rows in runs] + [blank] * (count - len(runs))

@@ -17,6 +17,7 @@ from megatron.core.utils import get_attr_wrapped_model
 from .context_parallel import token_owners
 from .fp8 import TOKEN_MULTIPLE
 from .parallel import process_groups
+from .transfers import sent
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Pack:
             )
         starts = torch.tensor([0, *accumulate(lengths)])
         positions = torch.arange(len(tokens)) - starts[:-1].repeat_interleave(starts.diff())
-        boundaries = _sent(starts.int(), device)
+        boundaries = sent(starts.int(), device)
         params = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=boundaries,
@@ -47,7 +48,7 @@ class Pack:
             max_seqlen_q=max(lengths),
             max_seqlen_kv=max(lengths),
         )
-        return cls(_sent(tokens, device), _sent(positions, device), params)
+        return cls(sent(tokens, device), sent(positions, device), params)
 
     @classmethod
     def share(
@@ -67,11 +68,11 @@ class Pack:
         own: torch.Tensor | slice = slice(None)
         if ranks > 1:
             own = token_owners(whole.params.cu_seqlens_q, len(real), ranks) == group.rank()
-        boundaries = _sent(whole.params.cu_seqlens_q, device)
+        boundaries = sent(whole.params.cu_seqlens_q, device)
         fields = ["cu_seqlens_q", "cu_seqlens_kv"]
         fields += [f"{x}_padded" for x in fields if ranks > 1]  # Transformer Engine asks for them.
         params = replace(whole.params, **dict.fromkeys(fields, boundaries))
-        tokens, positions = (_sent(x[own], device) for x in (whole.tokens, whole.positions))
+        tokens, positions = (sent(x[own], device) for x in (whole.tokens, whole.positions))
         return cls(tokens, positions, params, origins[own])
 
     def aligned(self, multiple: int) -> Pack:
@@ -80,11 +81,6 @@ class Pack:
             return self
         tokens = F.pad(self.tokens, (0, extra))
         return self.of(tokens, [*self.params.cu_seqlens_q.diff().tolist(), extra], tokens.device)
-
-
-def _sent(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """Without waiting for the device, where the copy is then still whole on return."""
-    return x.to(device, non_blocking=x.is_cpu and not x.is_pinned())
 
 
 def _token_multiple(config: Any) -> int:

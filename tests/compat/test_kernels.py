@@ -12,7 +12,7 @@ from mcore_compat.kernels.flash import CausalAttention, Segments
 from mcore_compat.kernels.gated_linear import gated_linear
 from mcore_compat.kernels.heads import split_heads
 from mcore_compat.kernels.logits import logit_grads, part_stats
-from mcore_compat.kernels.paged_attention import PAGE, Pages, bundle_size, paged_attention
+from mcore_compat.kernels.paged_attention import PAGE, Bundles, Pages, bundle_size, paged_attention
 from mcore_compat.kernels.pointwise import rms_norm, swiglu
 from mcore_compat.kernels.rope import rope
 from mcore_compat.kernels.sampling import draw, lowest_kept, nucleus_floor
@@ -127,7 +127,7 @@ def test_rotate_starts(heads, width, half, pairs, dtype):
     check(x, expected)
 
 
-@pytest.mark.parametrize("longest", [100, 700], ids=["whole", "split"])
+@pytest.mark.parametrize("most_splits", [1, 5], ids=["whole", "split"])
 @pytest.mark.parametrize(
     ("heads", "groups", "key", "value", "row"),
     [
@@ -139,8 +139,9 @@ def test_rotate_starts(heads, width, half, pairs, dtype):
     ],
     ids=["gqa", "gqa-odd", "gqa-wide", "mla", "mla-odd"],
 )
-def test_paged_attention(heads, groups, key, value, row, longest, dtype):
-    lengths, per_row = torch.tensor([longest, 0, 1, 65]), longest // PAGE + 1
+def test_paged_attention(heads, groups, key, value, row, most_splits, dtype, monkeypatch):
+    monkeypatch.setattr("mcore_compat.kernels.paged_attention._MAX_SPLITS", most_splits)
+    lengths, per_row = torch.tensor([700, 0, 1, 65]), 700 // PAGE + 1
     pages = Pages(torch.randperm(4 * per_row).view(4, per_row).int(), lengths)
     query = torch.randn(4, heads, key, dtype=dtype)
     cache = torch.randn(4 * per_row * PAGE, groups, row, dtype=dtype)
@@ -356,22 +357,27 @@ def test_rope(heads, width, pairs, dtype):
 
 
 @pytest.mark.parametrize(("queries", "prompt"), [(2, 32), (4, 599), (7, 41)])
-def test_bundles_read_their_common_pages_once(queries, prompt, dtype):
+@pytest.mark.parametrize("own_splits", [1, 2])
+def test_bundles_read_their_common_pages_once(queries, prompt, own_splits, dtype, monkeypatch):
     """Five samples of a prompt, of which one is idle, then one of another, and an idle row."""
+    splits = iter([own_splits, 3])
+    monkeypatch.setattr("mcore_compat.kernels.paged_attention._splits", lambda *_: next(splits))
     lengths = torch.tensor([prompt + x for x in (1, 70, -prompt, 16, 5)] + [9, 0])
     width = prompt // PAGE + 5
     table = torch.randperm(7 * width).view(7, width).int()
     table[:5, : prompt // PAGE] = table[0, : prompt // PAGE].clone()
     size = bundle_size(queries)
-    shared = [[prompt, 0 if row % size else min(size, 5 - row)] for row in range(5)] + [[0, 1]] * 2
+    rows = [[row, min(size, 5 - row)] for row in range(0, 5, size)]
+    bundles = Bundles(
+        torch.tensor([prompt] * 5 + [0, 0]).int(), torch.tensor([*rows, [0, 0]]).int(), prompt
+    )
     cache = torch.randn(7 * width * PAGE, 2, 64, dtype=dtype)
     slots = Pages(table, lengths).slots()[:5, :prompt]
     cache[slots] = cache[slots[0]]
     query, active = torch.randn(7, 2 * queries, 32, dtype=dtype), lengths > 0
     expected = paged_attention.reference(*fp32(query, cache), Pages(table, lengths), 0.2, 32)
-    for row, (_, count) in enumerate(shared[:5]):
-        table[row, : prompt // PAGE] *= bool(count)  # Only a bundle's first row is looked at.
-    pages = Pages(table, lengths, PAGE, torch.tensor(shared, dtype=torch.int32), prompt)
-    actual = paged_attention.triton(query, cache, pages, 0.2, 32)
+    for row, count in rows:
+        table[row + 1 : row + count, : prompt // PAGE] = 0  # Only the first row is looked at.
+    actual = paged_attention.triton(query, cache, Pages(table, lengths, PAGE, bundles), 0.2, 32)
     assert actual.isfinite().all()
     check(actual[active], expected[active])

@@ -43,7 +43,7 @@ def test_log_probs_and_greedy_text_equal_transformers():
     sampling = Sampling(48, 0.0, stop_tokens=frozenset(model.source.stop_tokens()))
     ours = Engine(model, max_length=512, max_sequences=4).generate(prompts, 1, sampling)
     theirs = [greedy(reference, prompt, 48) for prompt in prompts]
-    assert [p + x.tokens for p, x in zip(prompts, ours, strict=True)] == [
+    assert [[*p, *x.tokens] for p, x in zip(prompts, ours, strict=True)] == [
         x.tolist() for x in theirs
     ]
     actual = torch.cat(log_probs(model, theirs)).cpu()

@@ -23,7 +23,7 @@ def prompts_of(*lengths):
 def sampler_and_learner(model, engine, prompts, n, sampling):
     completions = engine.generate(prompts, n, sampling)
     repeated = [prompt for prompt in prompts for _ in range(n)]
-    sequences = [torch.tensor(p + c.tokens) for p, c in zip(repeated, completions, strict=True)]
+    sequences = [torch.tensor([*p, *c.tokens]) for p, c in zip(repeated, completions, strict=True)]
     with torch.no_grad():
         scored = log_probs(model, sequences, sampling.temperature or 1.0)
     learner = torch.cat([x[len(p) - 1 :] for p, x in zip(repeated, scored, strict=True)])
@@ -55,7 +55,7 @@ def test_greedy_equals_transformers(name, checkpoint):
         expected = reference.generate(
             ids, attention_mask=mask, max_new_tokens=20, do_sample=False, use_cache=name != "gdn2"
         )
-        assert prompt + completion.tokens == expected[0].tolist()
+        assert [*prompt, *completion.tokens] == expected[0].tolist()
 
 
 @pytest.mark.parametrize("name", available("qwen3", "mla_moe", "qwen3_next"))
@@ -88,6 +88,16 @@ def test_responses_end_at_the_first_stop_token_or_the_limit(checkpoint):
     for completion in completions:
         assert STOPS.isdisjoint(completion.tokens[:-1])
         assert completion.tokens[-1] in STOPS or len(completion.tokens) == 30
+
+
+def test_the_batch_shrinks_and_ends_soon_after_its_responses_do(checkpoint, monkeypatch):
+    engine = Engine(load_model(checkpoint("llama")), max_length=300, eager=True)
+    step, sizes = engine.runner._step, []
+    monkeypatch.setattr(engine.runner, "_step", lambda *x: (sizes.append(x[0]), step(*x)))
+    sampling = Sampling(290, 2.0, stop_tokens=frozenset(range(9)))
+    lengths = torch.tensor([len(x.tokens) for x in engine.generate(prompts_of(4), 32, sampling)])
+    for done, size in enumerate(sizes):
+        assert (lengths > done).sum() <= size < 2 * (lengths > done - engine._steps).sum()
 
 
 def test_each_prompt_is_prefilled_once(checkpoint, monkeypatch):
@@ -168,7 +178,7 @@ def test_sampler_and_learner_choose_the_same_keys(name, sizes, dtype, tmp_path, 
     sampler = [torch.cat(chosen[layer::2]) for layer in range(2)]
     chosen.clear()
     with torch.no_grad():
-        log_probs(model, [torch.tensor(prompt + completion.tokens[:-1])])
+        log_probs(model, [torch.tensor([*prompt, *completion.tokens[:-1]])])
     # Only the queries that have more keys than top-k.
     sampler, learner = (torch.stack(x)[:, topk:] for x in (sampler, chosen))
     same = (sampler[..., None] == learner[..., None, :]).any(-1)
@@ -211,16 +221,17 @@ def test_bundles_hold_only_what_their_rows_share(checkpoint, monkeypatch):
     model, attend, saved = load_model(checkpoint("qwen3")), blocks.paged_attention, []
 
     def checked(query, cache, pages, *rest):
-        row = 0
-        while row < len(query):
-            slots, count = pages.shared[row].tolist()
-            rows = slice(row, row := row + count)
-            assert 0 < count <= 8
-            assert pages.shared[rows].tolist()[1:] == [[slots, 0]] * (count - 1)
-            held = cache[pages.slots()[rows, :slots]]
-            assert (held == held[0]).all()
-            assert ((pages.lengths[rows] == 0) | (pages.lengths[rows] > slots)).all()
-            saved.append(slots * (count - 1))
+        if pages.bundles:
+            shared = torch.zeros_like(pages.bundles.shared)
+            for row, count in pages.bundles.rows.tolist():
+                rows, slots = slice(row, row + count), int(pages.bundles.shared[row])
+                assert count <= 8
+                shared[rows] += slots
+                held = cache[pages.slots()[rows, :slots]]
+                assert (held == held[:1]).all()
+                assert ((pages.lengths[rows] == 0) | (pages.lengths[rows] > slots)).all()
+                saved.append(slots * (count - 1))
+            assert shared.equal(pages.bundles.shared)
         return attend(query, cache, pages, *rest)
 
     monkeypatch.setattr(blocks, "paged_attention", checked)

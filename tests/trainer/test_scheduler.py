@@ -11,7 +11,7 @@ from mcore_trainer.rollout.scheduler import Sample, Scheduler, state_slots
 def test_every_sequence_reads_back_its_own_tokens(seed):
     rng = random.Random(seed)
     size, rows, limit, n = (rng.randint(1, top) for top in (5, 6, 20, 8))
-    prompts = [[rng.random() for _ in range(rng.randint(1, 15))] for _ in range(6)]
+    prompts = [[rng.randrange(10**9) for _ in range(rng.randint(1, 15))] for _ in range(6)]
     groups = [[Sample(prompt, limit) for _ in range(n)] for prompt in prompts]
     pages = (15 + limit) // size + 3 + rng.choice([0, 3, 500])
     scheduler = Scheduler(groups, pages, size, rows, steps=rng.randint(1, 6))
@@ -29,7 +29,7 @@ def test_every_sequence_reads_back_its_own_tokens(seed):
         for target, state in [(to, states[source].copy()) for source, to in round_.state_copies]:
             states[target] = state
         active = list(round_.rows)
-        for _ in range(round_.steps):
+        for _ in range(rng.choice([round_.steps, rng.randint(1, round_.steps)])):
             for sample in active:
                 assert 0 not in (*sample.pages, sample.state)
                 states[sample.state] = [
@@ -40,8 +40,8 @@ def test_every_sequence_reads_back_its_own_tokens(seed):
             for sample in active:
                 read = [token for page in sample.pages for token in cache[page]]
                 assert read[: sample.cached + 1] == states[sample.state] == sample.tokens
-                sample.completion.tokens.append(rng.random())
-            active = [x for x in active if x.remaining and x.last_token > 0.1]
+                sample.completion.tokens.append(rng.randrange(10**9))
+            active = [x for x in active if x.remaining and x.last_token > 10**8]
         for sample in [x for x in round_.rows if x not in active]:
             scheduler.finish(sample)
             finished.append(sample)
@@ -49,18 +49,13 @@ def test_every_sequence_reads_back_its_own_tokens(seed):
 
 
 @pytest.mark.parametrize(
-    ("pages", "rows", "longest"),
-    [(999, 2, 8), (999, 1, 2), (52, 2, 2)],
+    ("pages", "rows", "steps"),
+    [(999, 2, 32), (999, 1, 2), (8, 2, 8)],
     ids=["free", "queue", "tight"],
 )
-def test_rounds_grow_only_while_that_holds_nothing_up(pages, rows, longest):
+def test_rounds_are_long_only_while_that_holds_nothing_up(pages, rows, steps):
     scheduler = Scheduler([[Sample([1, 2], 110)] for _ in range(2)], pages, 4, rows, steps=2)
-    steps = []
-    while sum(steps) < 96:
-        steps.append((round_ := scheduler.plan()).steps)
-        for sample in round_.rows:
-            sample.completion.tokens += [0] * round_.steps
-    assert (steps[0], steps[-1]) == (2, longest)
+    assert scheduler.plan().steps == steps
 
 
 def test_a_waiting_sequence_takes_a_finished_ones_row():

@@ -31,10 +31,10 @@ class Batch:
     def of(cls, prompts: Sequence[Sequence[int]], completions: Sequence[Completion]) -> Batch:
         """One sample for each pair, with the sampler's `rollout_log_probs`."""
         pairs = list(zip(prompts, (x.tokens for x in completions), strict=True))
-        log_probs = np.fromiter(chain.from_iterable(x.log_probs for x in completions), np.float32)
+        log_probs = np.concatenate([x.log_probs for x in completions], dtype=np.float32)
         routes = [x.routes for x in completions if x.routes is not None]
         return cls(
-            torch.from_numpy(np.fromiter(chain(*chain(*pairs)), np.int64)),
+            torch.from_numpy(np.concatenate([*chain(*pairs)], dtype=np.int64)),
             torch.tensor([len(prompt) + len(new) for prompt, new in pairs]),
             torch.tensor([len(x.tokens) for x in completions]),
             {"rollout_log_probs": torch.from_numpy(log_probs)},

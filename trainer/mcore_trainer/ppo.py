@@ -77,7 +77,7 @@ class PPO:
         with timed(metrics, "gen"):
             completions = workers.generate([x.tokens for x in prompts], n, self._sampling, number)
             samples = [prompt for prompt in prompts for _ in range(n)]
-            batch = Batch.of([x.tokens for x in samples], completions)
+            batch = Batch.of([x.ids for x in samples], completions)
         fields = batch.fields
         with timed(metrics, "reward"):
             results = self._score(samples, completions, "rollout")

@@ -16,6 +16,8 @@ import triton.language as tl
 from .pointwise import rms_norm
 from .twin import Twin
 
+_HEADS_AT_ONCE = 16
+
 
 class Placement(NamedTuple):
     """For each token: the fp32 cosines and sines of its position, and its slot in the cache."""
@@ -70,7 +72,7 @@ def _load_norm(
     return tl.where(is_query, q_weight, tl.load(k_ptr + at, mask=inside, other=0.0)).to(tl.float32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _write_gqa_kernel(
     qkv_ptr: tl.tensor,
     q_norm_ptr: tl.tensor,
@@ -81,6 +83,7 @@ def _write_gqa_kernel(
     cache_ptr: tl.tensor,
     out_ptr: tl.tensor,
     eps: tl.tensor,
+    tokens: tl.tensor,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
     GATES: tl.constexpr,
@@ -90,19 +93,20 @@ def _write_gqa_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """One program for each token and group: its query heads, then its key, then its value."""
-    token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    head = tl.arange(0, BLOCK_HEADS)[:, None]
+    """Each token and group has a row for each query head, then its key, then its value."""
+    number = tl.program_id(0).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    head, owner = number % (QUERIES + 2), number // (QUERIES + 2)
+    token, group = tl.minimum(owner // GROUPS, tokens - 1), owner % GROUPS
     column = tl.arange(0, BLOCK_HALF)[None, :]
     in_half = column < HALF
-    inside = (head < QUERIES + 2) & in_half
+    inside = (owner < tokens * GROUPS) & in_half
     is_query = head < QUERIES
+    slot = tl.load(slots_ptr + token).to(tl.int64)
     left, right = column, column + HALF
     if PAIRS < HALF:  # The channels that RoPE leaves alone form pairs too, with an angle of 0.
         left = tl.where(column < PAIRS, column, column + PAIRS)
         right = tl.where(column < PAIRS, column + PAIRS, right)
-    number = (token * GROUPS + group) * (QUERIES + GATES + 2) + head + tl.where(is_query, 0, GATES)
-    source = qkv_ptr + number * 2 * HALF
+    source = qkv_ptr + (number + tl.where(is_query, owner, owner + 1) * GATES) * 2 * HALF
     raw_first = tl.load(source + left, mask=inside, other=0.0).to(tl.float32)
     raw_second = tl.load(source + right, mask=inside, other=0.0).to(tl.float32)
     first, second = raw_first, raw_second
@@ -116,10 +120,9 @@ def _write_gqa_kernel(
     low = tl.where(head > QUERIES, raw_first, first * cos - second * sin)
     high = tl.where(head > QUERIES, raw_second, second * cos + first * sin)
 
-    out = out_ptr + ((token * GROUPS + group) * QUERIES + head) * 2 * HALF
+    out = out_ptr + (owner * QUERIES + head) * 2 * HALF
     tl.store(out + left, low, mask=inside & is_query)
     tl.store(out + right, high, mask=inside & is_query)
-    slot = tl.load(slots_ptr + token).to(tl.int64)
     row = cache_ptr + ((slot * GROUPS + group) * 2 + head - QUERIES) * 2 * HALF
     tl.store(row + left, low, mask=inside & ~is_query)
     tl.store(row + right, high, mask=inside & ~is_query)
@@ -139,9 +142,9 @@ def _write_gqa_triton(
     queries = (qkv.shape[1] // (groups * width) - 2) // (1 + gated)
     sizes = groups, queries, queries * gated, float(centered), width // 2, at.cos.shape[1]
     out = qkv.new_empty(len(qkv), groups * queries, width)
-    blocks = triton.next_power_of_2(queries + 2), triton.next_power_of_2(width // 2)
-    _write_gqa_kernel[len(qkv), groups](
-        qkv, q_norm, k_norm, *at, cache, out, eps, *sizes, *blocks, num_warps=1
+    blocks = _HEADS_AT_ONCE, triton.next_power_of_2(width // 2)
+    _write_gqa_kernel[(triton.cdiv(len(qkv) * groups * (queries + 2), _HEADS_AT_ONCE),)](
+        qkv, q_norm, k_norm, *at, cache, out, eps, len(qkv), *sizes, *blocks
     )
     return out
 

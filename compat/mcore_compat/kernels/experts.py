@@ -104,8 +104,8 @@ def mix_experts(
 
     With `partial`, a number outside the given experts stands for another rank's, and adds nothing.
     """
-    experts, order = chosen.flatten().sort()
-    every = torch.arange(len(up.weights) + 1, device=x.device)
+    experts, order = chosen.flatten().short().sort()  # A radix sort pays for each byte.
+    every = torch.arange(len(up.weights) + 1, dtype=experts.dtype, device=x.device)
     bounds = torch.searchsorted(experts, every, out_int32=True)
     outputs = grouped_linear(swiglu(grouped_linear(x, up, order, bounds)), down, order, bounds)
     outputs = outputs.view(*chosen.shape, -1)

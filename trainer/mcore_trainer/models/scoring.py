@@ -8,6 +8,7 @@ import torch
 
 from mcore_compat import Pack, hidden_states, process_groups, token_log_probs
 from mcore_compat.collectives import summed
+from mcore_compat.transfers import sent
 
 from ..errors import InputError
 from ..spans import last_of_each
@@ -55,14 +56,14 @@ class Scoring:
         if routes is not None:
             group = process_groups().tp
             own = pack.origins.chunk(group.size())[group.rank()]
-            pack.params.routes = routes[own].to(model.device, non_blocking=True)
+            pack.params.routes = sent(routes[own], model.device)
         scored = last_of_each(lengths, counts)
         places = torch.full([len(tokens)], -1)  # Padding reads the last, which predicts nothing.
         places[scored - 1] = torch.arange(len(scored))
         (rows,) = (places[pack.origins] >= 0).nonzero(as_tuple=True)
         places = places[pack.origins[rows]]
         indices = torch.stack([rows, tokens[scored[places]], places])
-        return cls(pack, len(scored), *indices.to(model.device, non_blocking=True))
+        return cls(pack, len(scored), *sent(indices, model.device))
 
     def forward(self, module: torch.nn.Module) -> torch.Tensor:
         """Run the model, or its DDP wrapper."""

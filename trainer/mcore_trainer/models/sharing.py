@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from mcore_compat import Pack
 from mcore_compat.kernels.flash import Segments
+from mcore_compat.transfers import sent
 
 from ..spans import last_of_each, repeated_starts, spans
 
@@ -74,14 +75,13 @@ class Sharing:
         prefixes, lent = starts.where(leads, 0).cummax(0).values, shared.roll(-1) * leads
         pieces = (torch.stack(x, dim=1).flatten() for x in ((prefixes, starts), (shared, own)))
         whole = Pack.of(spans(*pieces), lengths.tolist(), model.device)
-        kept = last_of_each(lengths, own).to(model.device, non_blocking=True)
+        kept = sent(last_of_each(lengths, own), model.device)
 
         group_stops = stops[leads.roll(-1)][leads.cumsum(0) - 1]
         prompts = torch.stack([starts, starts + lent, starts, starts, group_stops], dim=1)
         rests = torch.stack([starts + lent, stops, prefixes, prefixes + shared + lent, stops], 1)
         table = torch.cat([prompts[lent > 0], rests])  # The keys with the most queries start first.
-        longest = int(table[:, :2].diff().max())
-        segments = Segments(table.int().to(model.device, non_blocking=True), longest)
+        segments = Segments(sent(table.int(), model.device), int(table[:, :2].diff().max()))
 
         angles = model.rotary_pos_emb.angles(whole.positions[kept])
         suits_te = _has_te(model) and whole.params.max_seqlen_q > _LONG and not shared.any()

@@ -87,7 +87,7 @@ class Decoder:
         caches: list[torch.Tensor],
         context: Prompts | Pages,
         states: list[torch.Tensor],
-        runs: Runs | None,
+        runs: Runs,
     ) -> torch.Tensor | None:
         """Write the tokens into their cache slots. The last stage returns their hidden states."""
         model, tp, pp = self._model, self._groups.tp, self._groups.pp
@@ -101,7 +101,6 @@ class Decoder:
             if layer.indexer:  # A DSA layer without one shares the last selection.
                 visible = layer.indexer(x, next(cache), at, context)
             if isinstance(layer.attention, GDN):
-                assert runs is not None
                 x = layer.attention(x, next(state), next(state), runs, context)
             else:
                 x = layer.attention(x, next(cache), at, visible)

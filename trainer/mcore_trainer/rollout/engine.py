@@ -18,7 +18,7 @@ from .cache import Cache, row_bytes
 from .decoder import Decoder
 from .interface import Completion, Sampling
 from .runner import Runner
-from .scheduler import STRETCH, Round, Sample, Scheduler, state_slots
+from .scheduler import Round, Sample, Scheduler, state_slots
 
 
 class Engine:
@@ -62,7 +62,7 @@ class Engine:
             self._generator,
             rows=self._rows,
             max_length=max_length,
-            steps=STRETCH * self._steps,
+            steps=self._steps,
             graphs=on_gpu and not eager,
         )
 
@@ -79,7 +79,7 @@ class Engine:
             self.runner.forget_graphs()
         groups = [[Sample(prompt, sampling.max_new_tokens) for _ in range(n)] for prompt in prompts]
         scheduler = Scheduler(groups, self._pages, PAGE, self._rows, self._steps)
-        while self._round(scheduler, sampling, grouped=n > 1):
+        while self._round(scheduler, sampling):
             pass
         return [sample.completion for group in groups for sample in group]
 
@@ -87,24 +87,24 @@ class Engine:
         """Give the cache's memory back until the next `generate`."""
         self._cache.release()
 
-    def _round(self, scheduler: Scheduler, sampling: Sampling, grouped: bool) -> bool:
+    def _round(self, scheduler: Scheduler, sampling: Sampling) -> bool:
         """Whether there was work. Ranks that share experts keep in step, if need be idle."""
         round_ = Round() if scheduler.done else scheduler.plan()
         runs = runs_within([len(x.tokens) for x in round_.prefills], self._max_prefill_tokens)
-        own = [len(runs), len(round_.rows), round_.steps]
-        prefills, rows, steps = largest(own, process_groups().ep)
+        own = [len(runs), len(round_.rows), -(round_.steps or self._max_length)]
+        prefills, rows, fewest = largest(own, process_groups().ep)
         if not rows:
             return False
         runs += [slice(0)] * (prefills - len(runs))
         for run in runs:
             self.runner.prefill(round_.prefills[run])
         self.runner.copy(round_)
-        results = self.runner.decode(round_, rows, steps, sampling, grouped)
+        results = self.runner.decode(round_.rows, rows, -fewest, sampling)
         ended = []
         for sample, (tokens, log_probs) in zip(round_.rows, results, strict=True):
-            sample.completion.tokens += tokens
-            sample.completion.log_probs += log_probs
-            if not sample.remaining or tokens[-1] in sampling.stop_tokens:
+            sample.completion.tokens.frombytes(tokens.tobytes())
+            sample.completion.log_probs.frombytes(log_probs.tobytes())
+            if not sample.remaining or sample.last_token in sampling.stop_tokens:
                 ended.append(sample)
         if ended and self._has_routes:
             for sample, routes in zip(ended, self.runner.routes(ended), strict=True):

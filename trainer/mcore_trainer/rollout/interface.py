@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -28,8 +29,8 @@ class Completion:
     and top-p cut off. Greedy decoding records them at temperature 1.
     """
 
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
+    tokens: array[int] = field(default_factory=lambda: array("q"))
+    log_probs: array[float] = field(default_factory=lambda: array("f"))
     routes: np.ndarray | None = field(default=None, compare=False)
     """In a MoE model, the experts of the prompt's tokens and the new: `[tokens, layers, top-k]`."""
 

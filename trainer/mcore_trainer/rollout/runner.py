@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 import torch
@@ -12,16 +12,15 @@ import torch
 from mcore_compat import Pack, process_groups
 from mcore_compat.collectives import largest, summed
 from mcore_compat.kernels.gdn.decoding import Runs
-from mcore_compat.kernels.paged_attention import PAGE, Pages
+from mcore_compat.kernels.paged_attention import PAGE, Bundles, Pages
 from mcore_compat.kernels.sampling import draw, lowest_kept
 
 from .blocks import Prompts
 from .cache import Cache, make_room
 from .decoder import Decoder
 from .interface import Sampling
-from .scheduler import Prefill, Round, Sample
+from .scheduler import STRETCH, Prefill, Round, Sample
 
-_NO_TOKEN = -1
 _capture_stream = cache(torch.cuda.Stream)  # Each stream gets a cuBLAS workspace.
 
 
@@ -44,20 +43,21 @@ def _slots(pages: Sequence[list[int]], lengths: Sequence[int]) -> torch.Tensor:
     return slots[torch.arange(slots.shape[1]) < torch.tensor(lengths)[:, None]]
 
 
-def _bundles(samples: Sequence[Sample], rows: int, size: int) -> torch.Tensor:
-    """As `Pages.shared` has them. Neighbours with one first page have one prompt."""
-    table, row = np.tile(np.array([0, 1], np.int32), (rows, 1)), 0
+def _bundles(samples: Sequence[Sample], size: int) -> tuple[list[int], list[tuple[int, int]]]:
+    """As `Bundles` has them. Neighbours with one first page have one prompt."""
+    shared: list[int] = []
+    rows = []
     for _, siblings in groupby(samples, key=lambda x: x.pages[0]):
-        leader, *others = siblings
-        count, slots = 1 + len(others), len(leader.prompt) - 1
-        table[row : row + count] = slots, 0
-        table[row : row + count : size, 1] = np.minimum(np.arange(count, 0, -size), size)
-        row += count
-    return torch.from_numpy(table)
+        while bundle := list(islice(siblings, size)):
+            tokens = len(bundle[0].prompt) - 1 if len(bundle) > 1 else 0
+            if tokens:
+                rows.append((len(shared), len(bundle)))
+            shared += [tokens] * len(bundle)
+    return shared, rows
 
 
 class Runner:
-    """A row that finishes goes idle on the device, so the host looks only once per round."""
+    """A row that finishes goes idle on the device, so the host looks only every `steps`."""
 
     def __init__(
         self,
@@ -77,18 +77,22 @@ class Runner:
         self._generator = generator
         self._device = generator.device
         self._use_graphs = graphs
-        self._steppers: dict[tuple[int, Sampling, bool], Callable[[], object]] = {}
+        self._look = steps
+        self._steppers: dict[tuple[int, Sampling, int], Callable[[], object]] = {}
         self._stops: dict[frozenset[int], torch.Tensor] = {}
         self.forget_graphs()
         self.graph_replays = 0
-        rows = _bucket(rows)
+        rows, steps = _bucket(rows), STRETCH * steps
         # Graphs read and write these in place.
         with self._device:
-            # For each row: its token, position, tokens left, and slot in `states`.
-            self._rows = torch.zeros(4, rows, dtype=torch.long)
+            self._inputs = torch.zeros(rows, dtype=torch.long)
+            self._going = torch.zeros(rows, dtype=torch.bool)
+            # For each step and row: its position, slot in the cache, length, and slot in `states`.
+            self._plan = torch.zeros(steps, 4, rows, dtype=torch.long)
             self._boundaries = torch.arange(rows + 1)
             self._table = torch.zeros(rows, max_length // PAGE + 1, dtype=torch.int32)
-            self._shared = torch.zeros(rows, 2, dtype=torch.int32)
+            self._shared = torch.zeros(rows, dtype=torch.int32)
+            self._bundles = torch.zeros(rows, 2, dtype=torch.int32)
             self._turn = torch.zeros(1, dtype=torch.long)
             self._uniform = torch.zeros(steps, rows)
             self._tokens = torch.zeros(steps, rows, dtype=torch.long)
@@ -129,30 +133,57 @@ class Runner:
         return [torch.cat([x, x[-1:]]).numpy() for x in routes.cpu().split(lengths)]
 
     def decode(
-        self, round_: Round, rows: int, steps: int, sampling: Sampling, grouped: bool
-    ) -> list[tuple[list[int], list[float]]]:
-        """The round's new tokens, with their log-probs. Any further `rows` and `steps` idle."""
-        samples, count, rows = round_.rows, len(round_.rows), _bucket(rows)
-        if bundled := grouped and self._decoder.bundle_size > 1:
-            self._shared[:rows] = _bundles(samples, rows, self._decoder.bundle_size)
-        step = self._stepper(rows, sampling, bundled)
-        state = [(x.last_token, x.cached, min(x.remaining, round_.steps), x.state) for x in samples]
-        self._rows[:, :rows] = torch.tensor(state + [(0, 0, 0, 0)] * (rows - count)).T
-        self._table[:rows] = _page_table([x.pages for x in samples], rows, self._table.shape[1])
-        self._turn.zero_()
-        self._uniform.uniform_(generator=self._generator)
-        for _ in range(steps):
+        self, samples: Sequence[Sample], rows: int, steps: int, sampling: Sampling
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Up to `steps` new tokens for each sample, and their log-probs. Further `rows` idle."""
+        rows = _bucket(rows)
+        step = self._stepper(rows, sampling, self._bundle(samples, rows))
+        self._lay_out(samples, rows, steps)
+        done = 0
+        while done < steps and (not done or done % self._look or self._stays(rows, done)):
             step()
-        self.graph_replays += steps * self._use_graphs
-        tokens, log_probs = (x[:steps, :count].T.cpu() for x in (self._tokens, self._log_probs))
-        made = tokens != _NO_TOKEN
+            done += 1
+        self.graph_replays += done * self._use_graphs
+        outputs = self._tokens, self._log_probs, self._plan[:, 2] > 0
+        tokens, log_probs, made = (x[:done, : len(samples)].T.cpu() for x in outputs)
+        stops = torch.isin(tokens, tokens.new_tensor([*sampling.stop_tokens]))
+        made &= stops.cumsum(dim=1) == stops
         if not log_probs[made].isfinite().all():
             raise FloatingPointError("The model's logits are not finite; check its weights.")
-        results = zip(tokens.tolist(), log_probs.tolist(), made.sum(dim=1).tolist(), strict=True)
+        results = zip(tokens.numpy(), log_probs.numpy(), made.sum(dim=1).tolist(), strict=True)
         return [(new[:length], scores[:length]) for new, scores, length in results]
 
-    def _stepper(self, rows: int, sampling: Sampling, bundled: bool) -> Callable[[], object]:
-        if (key := (rows, sampling, bundled)) not in self._steppers:
+    def _bundle(self, samples: Sequence[Sample], rows: int) -> int:
+        """Returns how many bundles the graph needs room for."""
+        shared, bundles = _bundles(samples, self._decoder.bundle_size)
+        (count,) = largest([len(bundles)], self._groups.ep)
+        if count := count and _bucket(count):
+            self._shared[:rows] = torch.tensor(shared + [0] * (rows - len(shared)))
+            self._bundles[:count] = torch.tensor(bundles + [(0, 0)] * (count - len(bundles)))
+        return count
+
+    def _lay_out(self, samples: Sequence[Sample], rows: int, steps: int) -> None:
+        state = [(x.last_token, x.cached, x.remaining, x.state) for x in samples]
+        state += [(0, 0, 0, 0)] * (rows - len(state))
+        self._inputs[:rows], cached, remaining, held = torch.tensor(state, device=self._device).T
+        self._table[:rows] = _page_table([x.pages for x in samples], rows, self._table.shape[1])
+        turns = torch.arange(steps, device=self._device)[:, None]
+        positions = (cached + turns) * (due := turns < remaining)
+        slots = self._table[:rows].T.gather(0, positions // PAGE).long() * PAGE + positions % PAGE
+        plan = positions, slots, positions + 1, held.expand_as(slots)
+        self._plan[:steps, :, :rows] = torch.stack(plan, dim=1) * due[:, None]
+        self._going.fill_(True)
+        self._turn.zero_()
+        self._uniform.uniform_(generator=self._generator)
+
+    def _stays(self, rows: int, turn: int) -> bool:
+        """Whether so many rows still run that no smaller graph would do."""
+        own = (self._plan[turn, 2, :rows] * self._going[:rows]).count_nonzero()
+        (running,) = largest([int(own)], self._groups.ep)
+        return running > 0 and _bucket(running) == rows
+
+    def _stepper(self, rows: int, sampling: Sampling, bundles: int) -> Callable[[], object]:
+        if (key := (rows, sampling, bundles)) not in self._steppers:
             stops = torch.tensor([*sampling.stop_tokens], dtype=torch.long, device=self._device)
             # A graph does not keep its inputs alive.
             step = partial(self._step, *key, self._stops.setdefault(sampling.stop_tokens, stops))
@@ -160,7 +191,7 @@ class Runner:
         return self._steppers[key]
 
     def _capture(self, step: Callable[[], object]) -> Callable[[], object]:
-        self._rows.zero_()
+        self._going.zero_()
         self._turn.zero_()
         step()  # Compiles the kernels, with every row idle.
         torch.cuda.synchronize()
@@ -177,17 +208,14 @@ class Runner:
                 graph.capture_end()
         return graph.replay
 
-    def _step(self, rows: int, sampling: Sampling, bundled: bool, stops: torch.Tensor) -> None:
-        tokens, positions, left, held = self._rows[:, :rows]
-        table, active = self._table[:rows], left > 0
-        page = table.gather(1, positions[:, None] // PAGE).squeeze(1).long()
-        slots = (page * PAGE + positions % PAGE) * active
-        shared = self._shared[:rows] if bundled else None
+    def _step(self, rows: int, sampling: Sampling, bundles: int, stops: torch.Tensor) -> None:
+        tokens, going, table = self._inputs[:rows], self._going[:rows], self._table[:rows]
+        plan = self._plan.index_select(0, self._turn)[0, :, :rows]
+        positions, slots, lengths, held = plan * going
         longest_prompt = table.shape[1] * PAGE - sampling.max_new_tokens
-        context = Pages(table, (positions + 1) * active, PAGE, shared, longest_prompt)
-        runs = (
-            Runs(self._boundaries[: rows + 1], held * active, positions) if self._states else None
-        )
+        bundled = Bundles(self._shared[:rows], self._bundles[:bundles], longest_prompt)
+        context = Pages(table, lengths, PAGE, bundled if bundles else None)
+        runs = Runs(self._boundaries[: rows + 1], held, positions)
         hidden = self._decoder.forward(
             tokens, positions, slots, self._caches, context, self._states, runs
         )
@@ -196,13 +224,12 @@ class Runner:
         else:
             drawn, log_probs = self._draw(self._decoder.logits(hidden), sampling)
         drawn, log_probs = (summed(x, self._groups.pp) for x in (drawn, log_probs))
-        self._tokens[:, :rows].index_copy_(0, self._turn, drawn.where(active, _NO_TOKEN)[None])
+        self._tokens[:, :rows].index_copy_(0, self._turn, drawn[None])
         self._log_probs[:, :rows].index_copy_(0, self._turn, log_probs[None])
         self._turn += 1
         tokens.copy_(drawn)
-        positions += active
-        left -= 1
-        left *= (drawn[:, None] != stops).all(dim=1)
+        if len(stops):
+            going &= (drawn[:, None] != stops).all(dim=1)
 
     def _draw(self, logits: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
         uniform = self._uniform.index_select(0, self._turn)[0, : len(logits)]

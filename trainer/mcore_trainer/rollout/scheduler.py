@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from .interface import Completion
 
-STRETCH = 4
-"""A round may have up to this many times the usual steps."""
+STRETCH = 16
+"""A round may have up to this many times the usual steps. A power of two."""
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class Prefill(NamedTuple):
 
 @dataclass
 class Round:
-    """In this order: prefill, copy pages and states, then decode `rows` for `steps`."""
+    """In this order: prefill, copy pages and states, then decode `rows` for up to `steps`."""
 
     prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
@@ -136,9 +136,7 @@ class Scheduler:
         sample.pages = []
 
     def _admit(self, round_: Round) -> None:
-        promised = (
-            sum(self._shortfall(x, self._steps) for x in self._running) if self._waiting else 0
-        )
+        promised = self._needed(self._steps) if self._waiting else 0
         while self._waiting and len(self._running) < self._rows:
             group = self._waiting[0]
             count = self._pages_for(group[0].cached)
@@ -155,12 +153,16 @@ class Scheduler:
                 round_.prefills.append(Prefill(group[0].tokens[:-1], pages, state))
 
     def _round_steps(self) -> int:
-        """The host need not look often while nothing waits, pages abound, and answers are long."""
-        made = min(len(x.completion.tokens) for x in self._running)
-        steps = min(STRETCH * self._steps, max(self._steps, made // 2))
-        needed = len(self._running) * (self._pages_for(steps) + 1)
-        all_run = not self._waiting and len(self._running) <= self._rows
-        return steps if all_run and needed <= len(self._pages.free) else self._steps
+        """While nothing waits, a round is as long as the free pages allow."""
+        steps = self._steps
+        if not self._waiting and len(self._running) <= self._rows:
+            steps *= STRETCH
+        while steps > self._steps and self._needed(steps) > len(self._pages.free):
+            steps //= 2
+        return steps
+
+    def _needed(self, steps: int) -> int:
+        return sum(self._shortfall(x, steps) for x in self._running)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
@@ -170,7 +172,7 @@ class Scheduler:
 
     def _growth(self, sample: Sample, steps: int) -> int:
         end = sample.cached + min(steps, sample.remaining)
-        return self._pages_for(end) - len(sample.pages)
+        return max(0, self._pages_for(end) - len(sample.pages))  # A round may have ended early.
 
     def _shortfall(self, sample: Sample, steps: int) -> int:
         return self._growth(sample, steps) + self._must_copy(sample)

@@ -13,6 +13,7 @@ import torch
 
 import mcore_compat
 from mcore_compat.collectives import largest
+from mcore_compat.transfers import sent
 
 from ..batch import Batch, Fields, join
 from ..config.schema import Offload, Update
@@ -51,8 +52,7 @@ class _MicroBatch:
 
     @cached_property
     def fields(self) -> Fields:
-        device = self.model.device
-        return {name: x.to(device, non_blocking=True) for name, x in self._own.fields.items()}
+        return {name: sent(x, self.model.device) for name, x in self._own.fields.items()}
 
 
 def micro_batches(model: Model, batch: Batch, config: Update) -> list[slice]:

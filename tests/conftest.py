@@ -7,6 +7,8 @@ import time
 import pytest
 import torch
 
+import support  # noqa: F401
+
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.

@@ -97,7 +97,7 @@ def test_the_batch_shrinks_and_ends_soon_after_its_responses_do(checkpoint, monk
     sampling = Sampling(290, 2.0, stop_tokens=frozenset(range(9)))
     lengths = torch.tensor([len(x.tokens) for x in engine.generate(prompts_of(4), 32, sampling)])
     for done, size in enumerate(sizes):
-        assert (lengths > done).sum() <= size < 2 * (lengths > done - engine._steps).sum()
+        assert (lengths > done).sum() <= size < 2 * (lengths >= done - engine._steps).sum()
 
 
 def test_each_prompt_is_prefilled_once(checkpoint, monkeypatch):

@@ -78,6 +78,7 @@ class Runner:
         self._device = generator.device
         self._use_graphs = graphs
         self._look = steps
+        self._counted = torch.get_device_module(self._device).Event()
         self._steppers: dict[tuple[int, Sampling, int], Callable[[], object]] = {}
         self._stops: dict[frozenset[int], torch.Tensor] = {}
         self.forget_graphs()
@@ -139,10 +140,7 @@ class Runner:
         rows = _bucket(rows)
         step = self._stepper(rows, sampling, self._bundle(samples, rows))
         self._lay_out(samples, rows, steps)
-        done = 0
-        while done < steps and (not done or done % self._look or self._stays(rows, done)):
-            step()
-            done += 1
+        done = self._repeat(step, rows, steps)
         self.graph_replays += done * self._use_graphs
         outputs = self._tokens, self._log_probs, self._plan[:, 2] > 0
         tokens, log_probs, made = (x[:done, : len(samples)].T.cpu() for x in outputs)
@@ -176,11 +174,21 @@ class Runner:
         self._turn.zero_()
         self._uniform.uniform_(generator=self._generator)
 
-    def _stays(self, rows: int, turn: int) -> bool:
-        """Whether so many rows still run that no smaller graph would do."""
-        own = (self._plan[turn, 2, :rows] * self._going[:rows]).count_nonzero()
-        (running,) = largest([int(own)], self._groups.ep)
-        return running > 0 and _bucket(running) == rows
+    def _repeat(self, step: Callable[[], object], rows: int, steps: int) -> int:
+        """Stops early once a smaller graph would do. Returns the number of steps made."""
+        for turn in range(steps):
+            if not turn or turn % self._look:
+                step()
+                continue
+            count = (self._plan[turn, 2, :rows] * self._going[:rows]).count_nonzero()
+            count = count.to("cpu", non_blocking=True)
+            self._counted.record()
+            step()  # So the device has work while the host looks.
+            self._counted.synchronize()
+            (running,) = largest([int(count)], self._groups.ep)
+            if not running or _bucket(running) < rows:
+                return turn + 1
+        return steps
 
     def _stepper(self, rows: int, sampling: Sampling, bundles: int) -> Callable[[], object]:
         if (key := (rows, sampling, bundles)) not in self._steppers:

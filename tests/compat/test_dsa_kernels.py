@@ -104,7 +104,7 @@ def test_sparse_attention(heads, width, value_width, latent, dtype):
     spans = Spans.causal(torch.tensor([0, 5, 96, 97, TOKENS]), TOKENS)
     selection, scale = spans.first(70), 2 * width**-0.5
     selection[torch.rand(selection.shape) < 0.4] = -1  # Gaps, and some queries with no key.
-    selection[0] = -1
+    selection[0] = selection[32:64] = -1  # Even a whole tile of them.
     shapes = [(1, width)] if latent else [(heads, width), (heads, value_width)]
     tensors = [torch.randn(TOKENS, *x, dtype=dtype) for x in [(heads, width), *shapes]]
     grad = torch.randn(TOKENS, heads, value_width, dtype=dtype)

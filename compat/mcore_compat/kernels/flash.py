@@ -76,8 +76,10 @@ def _key_range(
     """The places of the keys that some rows need. Without a mask, they end with place `last`."""
     low, high = 0, last + 1
     if starts_ptr is not None:
-        low = tl.min(tl.load(starts_ptr + row, real, 2**30)) // STEP * STEP
-        high = tl.max(tl.load(ends_ptr + row, real, 0))
+        # Never empty: around a loop that may not run, ptxas waits after every matrix instruction.
+        high = tl.maximum(tl.max(tl.load(ends_ptr + row, real, 0)), 1)
+        low = tl.minimum(tl.min(tl.load(starts_ptr + row, real, 2**30)), high - 1) // STEP * STEP
+        tl.assume(low < high)
     return low, high
 
 
@@ -255,7 +257,8 @@ def _key_kernel(
         logits = dot(key_main, tl.trans(main))
         if WIDTH > MAIN:
             logits = dot(key_rest, tl.trans(rest), logits)
-        weight_grad = dot(value, tl.trans(out_grad))
+        if not MASKED:  # This early, it would keep a mask from being fetched ahead.
+            weight_grad = dot(value, tl.trans(out_grad))
         weights = tl.exp2(logits * (scale * LOG2_E) - log_sum[None, :])
         if MASKED:
             chosen = tl.load(mask_ptr + row * mask_stride + key[:, None], real[None, :], 0) != 0
@@ -263,6 +266,8 @@ def _key_kernel(
             chosen = row >= key[:, None] * QUERIES
         weights = tl.where(chosen, weights, 0.0)
         value_grad = dot(weights, out_grad, value_grad)
+        if MASKED:
+            weight_grad = dot(value, tl.trans(out_grad))
         logit_grad = weights * (weight_grad - mean[None, :])
         grad_main = dot(logit_grad, main, grad_main)
         if WIDTH > MAIN:

@@ -1,11 +1,15 @@
 """The driver's part of a step, with a worker in this process."""
 
 import json
+from array import array
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from mcore_trainer.errors import InputError
+from mcore_trainer.generations import texts_of
 from mcore_trainer.loggers import open_loggers
 from mcore_trainer.ppo import PPO
 from support.jobs import local_job, read_metrics
@@ -82,6 +86,26 @@ def test_rollout_correction_reaches_the_update(job_with):
     assert step(nothing, "algorithm.adv_estimator=grpo")["actor/grad_norm"] == 0
     with pytest.raises(InputError, match=r"Widen .*rollout_rs_threshold"):
         step(nothing)
+
+
+class Shouting(PreTrainedTokenizerFast):
+    def _decode(self, *args, **kwargs):
+        return super()._decode(*args, **kwargs).upper()
+
+
+@pytest.mark.parametrize(
+    ("kind", "cleans", "text"),
+    [
+        (PreTrainedTokenizerFast, False, "a ."),
+        (PreTrainedTokenizerFast, True, "a."),
+        (Shouting, False, "A ."),
+    ],
+)
+def test_responses_read_as_the_tokenizer_has_them(kind, cleans, text):
+    backend = Tokenizer(models.WordLevel({"a": 0, ".": 1, "<eos>": 2}, "a"))
+    options = {"eos_token": "<eos>", "clean_up_tokenization_spaces": cleans}
+    responses = [array("q", [0, 1, 2]), array("q", [2])]
+    assert texts_of(responses, kind(tokenizer_object=backend, **options)) == [text, ""]
 
 
 def test_generations_are_written_out_with_the_reward_that_was_trained_on(job_with, tmp_path):

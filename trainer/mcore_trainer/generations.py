@@ -16,6 +16,17 @@ Generation = dict[str, Any]
 SHOWN = ("input", "output", "score")
 
 
+def texts_of(responses: Sequence[Sequence[int]], tokenizer: Any) -> list[str]:
+    """Without special tokens. `tokenizer.decode` takes one at a time, its backend every core."""
+    from transformers import PreTrainedTokenizerFast as Plain
+
+    tokens = [list(x) for x in responses]
+    own_rules = any(getattr(type(tokenizer), x) != getattr(Plain, x) for x in ("decode", "_decode"))
+    if own_rules or tokenizer.clean_up_tokenization_spaces:
+        return [tokenizer.decode(x, skip_special_tokens=True) for x in tokens]
+    return tokenizer.backend_tokenizer.decode_batch(tokens, skip_special_tokens=True)
+
+
 def describe(prompt: Prompt, response: str, result: Result, tokenizer: Any) -> Generation:
     """Under verl's names. `score` is the reward, after any over-long penalty."""
     text = tokenizer.decode(prompt.tokens, skip_special_tokens=True)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from .algorithms.advantages import at_last_token, continuing, gae, gae_of_kept, grpo, sample_sums
@@ -18,7 +17,7 @@ from .batch import Batch, Fields
 from .config.schema import Config, Update
 from .data import Prompt
 from .errors import InputError
-from .generations import Generation, describe
+from .generations import Generation, describe, texts_of
 from .metrics import Metrics, batch_metrics, means, timed, update_metrics, validation_metrics
 from .rewards.overlong import with_reward
 from .rewards.pool import Rewards
@@ -136,9 +135,7 @@ class PPO:
         self, samples: list[Prompt], completions: list[Completion], kind: str
     ) -> list[Result]:
         config, trainer = self._config, self._config.trainer
-        # Of a list, the tokenizer would first check each item in Python.
-        tokens = (np.array(x.tokens) for x in completions)
-        texts = [self._tokenizer.decode(x, skip_special_tokens=True) for x in tokens]
+        texts = texts_of([x.tokens for x in completions], self._tokenizer)
         scored = zip(self._rewards.score(samples, texts), completions, strict=True)
         results = [with_reward(result, len(x.tokens), config.reward) for result, x in scored]
         wanted = {

@@ -1,6 +1,6 @@
 """DeepSeek sparse attention, forward and backward: its core, and a whole layer of GLM-5's shape.
 
-Needs Megatron-Core 0.19+, and the folder of 0.16.1 that `make matrix` installs.
+Needs Megatron-Core 0.19+. The per-head peer is that of 0.16.1, which pip fetches once.
 """
 
 import argparse
@@ -8,7 +8,6 @@ import runpy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ import mcore_trainer
 from mcore_compat.kernels.dsa.attention import sparse_attention
 from mcore_compat.kernels.dsa.selection import Index, select_keys
 from mcore_compat.kernels.dsa.spans import Spans
+from mcore_patches.audit import releases
 
 TOPK, SCALE = 2048, 192**-0.5
 OLD_DSA = "megatron/core/transformer/experimental_attention_variant/dsa.py"
@@ -112,9 +112,9 @@ def time_layer(name: str, lengths: list[int], loss: str, skip: str = "") -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--old", type=Path, default=Path(".cache/mcore/0.16.1"))
+    parser.add_argument("--old", default="0.16.1", help="a release, or the folder of one")
     mcore_trainer.initialize()
-    old = runpy.run_path(str(parser.parse_args().old / OLD_DSA))["unfused_dsa_fn"]
+    old = runpy.run_path(str(releases.locate(parser.parse_args().old) / OLD_DSA))["unfused_dsa_fn"]
     new = partial(dsa._unfused_absorbed_dsa_fn.__wrapped__, v_channels=512)
     print(torch.cuda.get_device_name(), mcore_compat.installed())
     # At 16,384 tokens, stock takes 121 GiB.

@@ -23,6 +23,12 @@ def release_in(releases):
     return in_range(_REALLY.get(version, version), releases)
 
 
+def on_three_releases():
+    """The mark for costly tests of our own code, which count as slow on the releases between."""
+    chosen = any(map(release_in, ("==0.12.*", "==0.16.*", ">=0.21")))
+    return pytest.mark.mcore if chosen else pytest.mark.slow
+
+
 def fault_shown(name):
     """Tell the matrix that the running test, or a process of its, has seen this patch's fault."""
     if path := os.environ.get(FAULTS_VARIABLE):

@@ -13,6 +13,7 @@ from mcore_trainer.models.scoring import Scoring
 from mcore_trainer.workers.learner import micro_batches
 from support.gradients import gradients, oracle_gradients
 from support.models import available, oracle, oracle_log_probs, random_sequences, save_tiny
+from support.patches import on_three_releases
 
 pytestmark = pytest.mark.mcore
 RESPONSES = torch.tensor([5, 1, 9, 4, 3, 2, 70, 6])
@@ -65,6 +66,7 @@ def test_shared_prompts_change_nothing(name, fields, checkpoint):
     assert_close(outcome(model, *inputs), expected, atol=1e-4, rtol=1e-4)
 
 
+@on_three_releases()
 @pytest.mark.parametrize("name", available("qwen3", "mla_moe", "qwen3_5"))
 def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch):
     monkeypatch.setattr(mixers, "takes_large_tiles", lambda _: True)

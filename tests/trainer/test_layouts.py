@@ -12,14 +12,12 @@ from support import layout_case
 from support.fp8 import quantize
 from support.jobs import ROOT, ranks_command, state_of, user_environment
 from support.models import TINY, save_multimodal, save_tiny
-from support.patches import release_in
+from support.patches import on_three_releases, release_in
 
 pytestmark = [
-    pytest.mark.mcore,
+    on_three_releases(),
     pytest.mark.skipif(torch.cuda.is_available(), reason="runs over gloo"),
 ]
-if not any(release_in(f"=={x}.*") for x in ("0.12", "0.16", "0.21")):
-    pytestmark.append(pytest.mark.slow)
 MEGATRON = "actor_rollout_ref.actor.megatron"
 FIELDS = f"{MEGATRON}.override_transformer_config"
 GRPO = "algorithm.adv_estimator=grpo"

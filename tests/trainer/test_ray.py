@@ -34,6 +34,7 @@ from support.jobs import (
     with_demo_tokenizer,
 )
 from support.models import oracle, oracle_log_probs, random_sequences
+from support.patches import on_three_releases
 
 TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
 
@@ -150,7 +151,7 @@ def test_other_layouts_equal_one_worker(demo, tmp_path):
     assert_close(*map(tensors_of, saved), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.mcore
+@on_three_releases()
 def test_steps_run_on_the_default_device(demo, tmp_path):
     rows = train([*demo, "trainer.total_training_steps=2", "data.val_files=null"], tmp_path)
     assert min(row["actor/grad_norm"] for row in rows) > 0

@@ -75,6 +75,21 @@ def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch
     assert_close(actual, expected_outcome(checkpoint(name), *inputs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("once", "expected"),
+    [(True, [(0, 3), (3, 6), (6, 7), (7, 8)]), (False, [(0, 2), (2, 3), (3, 6), (6, 7), (7, 8)])],
+)
+def test_a_prompt_counts_once_where_it_is_held_once(once, expected, checkpoint, monkeypatch):
+    monkeypatch.setattr(fused, "takes_large_tiles", lambda _: once)
+    lengths = torch.tensor([len(x) for x in samples()])
+    batch, config = (
+        Batch(torch.cat(samples()), lengths, RESPONSES),
+        Actor(ppo_max_token_len_per_gpu=48),
+    )
+    runs = micro_batches(load_model(checkpoint("llama")), batch, config)
+    assert [(x.start, x.stop) for x in runs] == expected
+
+
 @pytest.mark.parametrize("name", available("llama", "qwen3_5", "gdn2", "dsa_yarn"))
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_a_repeated_prompt_counts_as_far_as_it_is_held(name, has_kernel, checkpoint, monkeypatch):

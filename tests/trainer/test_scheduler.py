@@ -50,8 +50,8 @@ def test_every_sequence_reads_back_its_own_tokens(seed):
 
 @pytest.mark.parametrize(
     ("pages", "rows", "steps"),
-    [(999, 2, 32), (999, 1, 2), (8, 2, 8)],
-    ids=["free", "queue", "tight"],
+    [(999, 2, 32), (999, 1, 2), (8, 2, 8), (4, 2, 2)],
+    ids=["free", "queue", "tight", "tighter"],
 )
 def test_rounds_are_long_only_while_that_holds_nothing_up(pages, rows, steps):
     scheduler = Scheduler([[Sample([1, 2], 110)] for _ in range(2)], pages, 4, rows, steps=2)

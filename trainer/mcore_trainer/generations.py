@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .data import Prompt
 from .rewards.process import Result
 
@@ -20,10 +22,11 @@ def texts_of(responses: Sequence[Sequence[int]], tokenizer: Any) -> list[str]:
     """Without special tokens. `tokenizer.decode` takes one at a time, its backend every core."""
     from transformers import PreTrainedTokenizerFast as Plain
 
-    tokens = [list(x) for x in responses]
     own_rules = any(getattr(type(tokenizer), x) != getattr(Plain, x) for x in ("decode", "_decode"))
     if own_rules or tokenizer.clean_up_tokenization_spaces:
-        return [tokenizer.decode(x, skip_special_tokens=True) for x in tokens]
+        # Of a list, the tokenizer would first check each item in Python.
+        return [tokenizer.decode(np.array(x), skip_special_tokens=True) for x in responses]
+    tokens = [list(x) for x in responses]
     return tokenizer.backend_tokenizer.decode_batch(tokens, skip_special_tokens=True)
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..transfers import sent
 from .hardware import takes_large_tiles
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -120,7 +121,7 @@ def _long_ones_apart(
     parts = (x.split([sum(run) for run in runs]) for x in (query, key, value))
     for run, q, k, v in zip(runs, *parts, strict=True):
         if run[0] < _ALONE:
-            within = torch.tensor([0, *accumulate(run)]).to(query.device, non_blocking=True)
+            within = sent(torch.tensor([0, *accumulate(run)]), query.device)
             outputs.append(_flash(q, k, v, within, max(run), scale, True, dropout))
             continue
         if extra := -run[0] % _LENGTH_STEP:

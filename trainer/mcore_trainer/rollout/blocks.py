@@ -27,9 +27,13 @@ class Prompts(NamedTuple):
     """The context of a prefill: each token sees the earlier ones of its sequence in the pack."""
 
     boundaries: torch.Tensor
-    max_length: int
+    lengths: list[int]
     selection: torch.Tensor | None = None
     """Under DSA, only these rows of the pack."""
+
+    @property
+    def max_length(self) -> int:
+        return max(self.lengths)
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -43,11 +44,11 @@ class Indexer:
         weights = F.linear(x, w["linear_weights_proj.weight"])
         weights = weights * query.shape[1] ** -0.5 * self.width**-0.5
         if isinstance(context, Prompts):
-            spans = Spans.causal(context.boundaries, len(x))
+            spans = Spans.causal(torch.tensor([0, *accumulate(context.lengths)]), len(x))
             selection = select_keys(Index(query, weights, key), spans, self.topk)
             if context.max_length <= _MASKED_UP_TO * self.topk:
                 return context._replace(selection=selection)
-            slots = at.slots[selection]
+            slots, spans = at.slots[selection], spans.to(x.device)
         else:
             spans = Spans(torch.zeros_like(context.lengths), context.lengths)
             held = context.slots()

@@ -14,6 +14,7 @@ from mcore_compat.collectives import largest, summed
 from mcore_compat.kernels.gdn.decoding import Runs
 from mcore_compat.kernels.paged_attention import PAGE, Bundles, Pages
 from mcore_compat.kernels.sampling import draw, lowest_kept
+from mcore_compat.transfers import sent
 
 from .blocks import Prompts
 from .cache import Cache, make_room
@@ -111,9 +112,9 @@ class Runner:
         sequences, pages, held = zip(*prefills, strict=True)
         lengths = [len(sequence) for sequence in sequences]
         pack = Pack.of(torch.from_numpy(np.concatenate(sequences)), lengths, self._device)
-        context = Prompts(pack.params.cu_seqlens_q, max(lengths))
-        runs = Runs(context.boundaries, torch.tensor(held).to(self._device), pack.positions)
-        slots = _slots(pages, lengths).to(self._device)
+        context = Prompts(pack.params.cu_seqlens_q, lengths)
+        runs = Runs(context.boundaries, sent(torch.tensor(held), self._device), pack.positions)
+        slots = sent(_slots(pages, lengths), self._device)
         self._decoder.forward(
             pack.tokens, pack.positions, slots, self._caches, context, self._states, runs
         )

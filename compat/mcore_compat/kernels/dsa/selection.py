@@ -92,12 +92,16 @@ def best_keys(
 
 @torch.no_grad()
 def select_keys(index: Index, spans: Spans, topk: int) -> torch.Tensor:
-    """Each query's `topk` best keys, or all that it sees. Empty places come last."""
-    longest = int((spans.ends - spans.starts).max())
+    """Each query's `topk` best keys, or all that it sees. Empty places come last.
+
+    It waits for the device unless `spans` are on the host.
+    """
+    on_host, spans = spans.to("cpu"), spans.to(index.key.device)
+    longest = int((on_host.ends - on_host.starts).max())
     selection = spans.first(min(topk, longest))
     if longest > topk:
         keys = len(index.key)
         per_key = 1 if index.key.is_cuda else index.query.shape[1]  # Triton sums the heads at once.
-        for rows, window in spans.chunks(chunk_rows(keys * per_key, index.key.device), keys):
+        for rows, window in on_host.chunks(chunk_rows(keys * per_key, index.key.device), keys):
             selection[rows] = best_keys(index.of(rows), spans.of(rows), window, topk)
     return selection

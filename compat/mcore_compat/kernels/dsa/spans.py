@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from ...transfers import sent
+
 CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}
 """The size that a chunk's largest tensor aims for."""
 
@@ -34,6 +36,9 @@ class Spans(NamedTuple):
     def of(self, rows: slice) -> Spans:
         return Spans(self.starts[rows], self.ends[rows])
 
+    def to(self, device: torch.device | str) -> Spans:
+        return Spans(*sent(torch.stack(self), device))
+
     def cover(self, keys: torch.Tensor) -> torch.Tensor:
         """Which of `[queries or 1, n]` key rows each query may see."""
         return (keys >= self.starts[:, None]) & (keys < self.ends[:, None])
@@ -45,7 +50,7 @@ class Spans(NamedTuple):
 
     def chunks(self, rows: int, keys: int) -> Iterator[tuple[slice, slice]]:
         """Runs of `rows` queries, each with a window that has their keys. Waits for the device."""
-        starts, ends = torch.stack(self).cpu()
+        starts, ends = self.to("cpu")
         for row in range(0, len(starts), rows):
             run = slice(row, row + rows)
             low, high = int(starts[run].min()), int(ends[run].max())

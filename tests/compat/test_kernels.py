@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mcore_compat.kernels import log_probs
+from mcore_compat.kernels import linear, log_probs
 from mcore_compat.kernels.add_norm import add_norm
 from mcore_compat.kernels.cache_write import Placement, rotate_starts, write_gqa, write_mla
 from mcore_compat.kernels.experts import ExpertWeights, grouped_linear, mix_experts
@@ -36,6 +36,38 @@ def test_rms_norm(width, adds, centered, dtype):
     expected = rms_norm.reference(x32, weight32, 0.1, add32, centered)
     check(rms_norm.triton(x, weight, 0.1, add, centered), expected)
     check(x, x32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "width"), [(1, 24, 3700), (9, 2050, 1100), (32, 4100, 20), (8, 1024, 1024)]
+)
+@pytest.mark.parametrize(("biased", "gated"), [(False, False), (True, True)])
+def test_linear_on_few_rows(rows, outputs, width, biased, gated, dtype):
+    x, weight = torch.randn(rows, width, dtype=dtype), torch.randn(outputs, width, dtype=dtype)
+    inputs = x, weight * width**-0.5, torch.randn(outputs, dtype=dtype) if biased else None
+    expected = F.linear(*fp32(*inputs))
+    check(linear.launch(*inputs, gated), swiglu.reference(expected) if gated else expected)
+
+
+@pytest.mark.gpu
+def test_chained_kernels_wait_for_their_inputs():
+    """Replayed back to back, they give the bits that they give one at a time."""
+    norm, up, down = (torch.randn(x).bfloat16() for x in (1024, (6144, 1024), (1024, 3072)))
+    start = torch.randn(8, 1024).bfloat16()
+
+    def layers(after):
+        residual, x = start.clone(), None
+        for _ in range(20):
+            x = after(rms_norm(residual, norm, 0.1, x))
+            x = after(linear.linear(after(linear.linear(x, up, gated=True)), down))
+        return residual
+
+    expected = layers(lambda x: torch.cuda.synchronize() or x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = layers(lambda x: x)
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(actual, expected)
 
 
 def with_gradients(function, tensors, *rest):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .chain import chained, link
 from .pointwise import rms_norm
 from .twin import Twin
 
@@ -92,8 +93,10 @@ def _write_gqa_kernel(
     PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Each token and group has a row for each query head, then its key, then its value."""
+    link(CHAINED)
     number = tl.program_id(0).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     head, owner = number % (QUERIES + 2), number // (QUERIES + 2)
     token, group = tl.minimum(owner // GROUPS, tokens - 1), owner % GROUPS
@@ -144,7 +147,7 @@ def _write_gqa_triton(
     out = qkv.new_empty(len(qkv), groups * queries, width)
     blocks = _HEADS_AT_ONCE, triton.next_power_of_2(width // 2)
     _write_gqa_kernel[(triton.cdiv(len(qkv) * groups * (queries + 2), _HEADS_AT_ONCE),)](
-        qkv, q_norm, k_norm, *at, cache, out, eps, len(qkv), *sizes, *blocks
+        qkv, q_norm, k_norm, *at, cache, out, eps, len(qkv), *sizes, *blocks, **chained(qkv)
     )
     return out
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .chain import chains, start_next, wait_for_last
 from .hardware import takes_large_tiles
 from .tiles import block, dot, load_tile, store_tile
 from .twin import Twin
@@ -113,8 +114,8 @@ def _attend_kernel(
     A head's first SHARED_SPLITS, and the first programs, are for a bundle's common tokens.
     With `whole_ptr`, an earlier launch has done those, and this one adds them to its only split.
     """
-    if OVERLAP and whole_ptr is None:
-        tl.extra.cuda.gdc_launch_dependents()
+    if whole_ptr is None:
+        start_next(OVERLAP)
     each: tl.constexpr = GROUPS * ((QUERIES + BLOCK_HEADS - 1) // BLOCK_HEADS)
     number, program = tl.program_id(0) // each, tl.program_id(0) % each
     group, member = program % GROUPS, program // GROUPS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
@@ -178,8 +179,7 @@ def _attend_kernel(
             peak = new_peak
 
     if whole_ptr is not None:
-        if OVERLAP:
-            tl.extra.cuda.gdc_wait()
+        wait_for_last(OVERLAP)
         for k in tl.static_range(SHARED_SPLITS):
             part, bundled = head * splits + k, real & (first > 0)
             log_sum = tl.load(log_sum_ptr + part, bundled, float("-inf"))
@@ -210,7 +210,9 @@ def _merge_kernel(
     WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
+    BEGINS_CHAIN: tl.constexpr,
 ) -> None:
+    start_next(BEGINS_CHAIN)
     head, split, column = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_WIDTH)
     part, written = head * splits + split, split < splits
     log_sum = tl.load(log_sum_ptr + part, written)
@@ -310,7 +312,7 @@ def attend(
         block_splits = triton.next_power_of_2(splits)
         _merge_kernel[(sequences * heads,)](
             *(parts, log_sum, shared, out, splits, shared_splits, heads, value_width),
-            *(block_splits, block_main),
+            *(block_splits, block_main, chains(query)),
             num_warps=1 if block_splits * block_main <= 1024 else 4,
         )
     return out

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from .chain import chained, link
 from .twin import Twin
 
 
@@ -37,7 +38,9 @@ def _rms_norm_kernel(
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -66,6 +69,7 @@ def launch_rms_norm(
     _rms_norm_kernel[(rows,)](
         *(x, add, x if total is None else total, weight, out, eps, float(centered), width, block),
         num_warps=8 if block > 2048 else 4,
+        **chained(x),
     )
     return out
 
@@ -81,8 +85,13 @@ def _swiglu(x: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def _swiglu_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -94,7 +103,7 @@ def _swiglu_kernel(
 def _swiglu_triton(x: torch.Tensor) -> torch.Tensor:
     rows, width, block = len(x), x.shape[1] // 2, 1024
     out = x.new_empty(rows, width)
-    _swiglu_kernel[rows, triton.cdiv(width, block)](x, out, width, block)
+    _swiglu_kernel[rows, triton.cdiv(width, block)](x, out, width, block, **chained(x))
     return out
 
 

@@ -9,15 +9,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from mcore_compat import process_groups
 from mcore_compat.collectives import joined, share_of_sum
 from mcore_compat.kernels.cache_write import Placement, write_gqa, write_mla
 from mcore_compat.kernels.dsa.attention import sparse_attention
 from mcore_compat.kernels.experts import ExpertWeights, mix_experts
+from mcore_compat.kernels.linear import linear
 from mcore_compat.kernels.paged_attention import Pages, paged_attention
-from mcore_compat.kernels.pointwise import rms_norm, swiglu
+from mcore_compat.kernels.pointwise import rms_norm
 from mcore_compat.kernels.varlen import varlen_attention
 
 from ..models.names import Weights, within
@@ -66,7 +66,7 @@ class GQA:
         self, x: torch.Tensor, cache: torch.Tensor, at: Placement, context: Prompts | Pages
     ) -> torch.Tensor:
         w = self.weights
-        qkv = F.linear(x, w["linear_qkv.weight"], w.get("linear_qkv.bias"))
+        qkv = linear(x, w["linear_qkv.weight"], w.get("linear_qkv.bias"))
         if self.columns is not None:
             qkv = joined(qkv, self.tp, dim=1).index_select(1, self.columns)
         norms = w.get("q_layernorm.weight"), w.get("k_layernorm.weight")
@@ -80,7 +80,7 @@ class GQA:
             groups = self.cache_row[0]
             gates = qkv.view(len(x), groups, -1)[..., : -2 * self.width].chunk(2, dim=-1)[1]
             heads = heads.reshape(gates.shape) * gates.sigmoid()
-        return F.linear(heads.flatten(1), w["linear_proj.weight"])
+        return linear(heads.flatten(1), w["linear_proj.weight"])
 
 
 def _by_head(x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
@@ -112,7 +112,7 @@ class MLA:
         if isinstance(context, Prompts):
             write(query)
             latent, tail = cache[at.slots].tensor_split([self.rank], dim=-1)
-            expanded = F.linear(latent[:, 0], up).unflatten(1, (self.heads, -1))
+            expanded = linear(latent[:, 0], up).unflatten(1, (self.heads, -1))
             plain, value = expanded.split(self.widths, dim=-1)
             key = torch.cat([plain, tail.expand(-1, self.heads, -1)], dim=-1)
             heads = context.attend(query, key, value, self.scale)
@@ -122,13 +122,13 @@ class MLA:
             _by_head(query[..., : self.widths[0]], to_key, absorbed[..., : self.rank])
             latent = paged_attention(absorbed, cache, context, self.scale, self.rank)
             _by_head(latent, to_value.mT, heads := x.new_empty(len(x), self.heads, self.widths[1]))
-        return F.linear(heads.flatten(1), w["linear_proj.weight"])
+        return linear(heads.flatten(1), w["linear_proj.weight"])
 
     def _query(self, x: torch.Tensor) -> torch.Tensor:
         w = self.weights
         if "linear_q_proj.weight" in w:
-            return F.linear(x, w["linear_q_proj.weight"])
-        return F.linear(self.compress_query(x), w["linear_q_up_proj.weight"])
+            return linear(x, w["linear_q_proj.weight"])
+        return linear(self.compress_query(x), w["linear_q_up_proj.weight"])
 
     def compress_query(self, x: torch.Tensor) -> torch.Tensor:
         norm = self.weights["q_layernorm.weight"]
@@ -136,7 +136,7 @@ class MLA:
         return rms_norm(compressed, norm, self.eps)
 
     def _compress(self, x: torch.Tensor, weight: torch.Tensor, width: int) -> torch.Tensor:
-        latent = F.linear(x, weight)
+        latent = linear(x, weight)
         return latent if len(weight) == width else joined(latent, self.tp, dim=1)
 
 
@@ -147,8 +147,8 @@ class MLP:
         self.gate = weights.get("gate_weight")
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        output = F.linear(swiglu(F.linear(x, self.up)), self.down)
-        return output if self.gate is None else output * F.linear(x, self.gate).sigmoid()
+        output = linear(linear(x, self.up, gated=True), self.down)
+        return output if self.gate is None else output * linear(x, self.gate).sigmoid()
 
 
 class Experts:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from mcore_compat import named_weights, process_groups
 from mcore_compat.collectives import joined, summed
@@ -92,7 +91,8 @@ class Decoder:
         """Write the tokens into their cache slots. The last stage returns their hidden states."""
         model, tp, pp = self._model, self._groups.tp, self._groups.pp
         angles, factor = model.rotary_pos_emb.angles(positions), model.rope_factor
-        at = Placement(angles.cos() * factor, angles.sin() * factor, slots)
+        cos, sin = (x if factor == 1 else x * factor for x in (angles.cos(), angles.sin()))
+        at = Placement(cos, sin, slots)
         residual, x = self._input(tokens), None
         cache, state, visible = iter(caches), iter(states), context
         routes: list[torch.Tensor] = []
@@ -129,6 +129,6 @@ class Decoder:
             return received
         weight = model.embedding.word_embeddings.weight
         if tp.size() == 1:
-            return F.embedding(tokens, weight)
+            return weight[tokens]
         is_own = (tokens // len(weight) == tp.rank())[:, None]
-        return summed(F.embedding(tokens % len(weight), weight) * is_own, tp)
+        return summed(weight[tokens % len(weight)] * is_own, tp)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from mcore_compat import gdn_variant
 from mcore_compat.kernels.gdn.decoding import Gates, Runs, convolve, recur, recur_long
+from mcore_compat.kernels.linear import linear
 
 from ..models.names import Weights
 from .blocks import Prompts
@@ -39,10 +39,10 @@ class GDN:
     def __call__(
         self, x: torch.Tensor, ring: torch.Tensor, states: torch.Tensor, runs: Runs, context: object
     ) -> torch.Tensor:
-        parts = [F.linear(x, weight) for weight in self._inward]
+        parts = [linear(x, weight) for weight in self._inward]
         projected = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         qkv = convolve(projected, self._taps, ring, runs)
         advance = (
             recur_long if isinstance(context, Prompts) and context.max_length >= _LONG else recur
         )
-        return F.linear(advance(qkv, projected, self._gates, states, runs), self._outward)
+        return linear(advance(qkv, projected, self._gates, states, runs), self._outward)

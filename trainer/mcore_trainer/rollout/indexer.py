@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from mcore_compat.kernels.cache_write import Placement, rotate_starts
 from mcore_compat.kernels.dsa.selection import Index, best_keys, select_keys
 from mcore_compat.kernels.dsa.spans import Spans
+from mcore_compat.kernels.linear import linear
 from mcore_compat.kernels.paged_attention import Pages
 
 from ..models.names import Weights
@@ -35,13 +36,13 @@ class Indexer:
         """What each token attends to: its top-k keys, or the whole short prompt."""
         w = self.weights
         norm = w["k_norm.weight"], w["k_norm.bias"]
-        key = F.layer_norm(F.linear(x, w["linear_wk.weight"]), [self.width], *norm, self.eps)
+        key = F.layer_norm(linear(x, w["linear_wk.weight"]), [self.width], *norm, self.eps)
         cache[at.slots] = key = self._rope(key, at).squeeze(1)
         if isinstance(context, Prompts) and context.max_length <= self.topk:
             return context
-        query = self._rope(F.linear(self.attention.compress_query(x), w["linear_wq_b.weight"]), at)
+        query = self._rope(linear(self.attention.compress_query(x), w["linear_wq_b.weight"]), at)
         # The factors change no ranking, but they round the weights as the learner's do.
-        weights = F.linear(x, w["linear_weights_proj.weight"])
+        weights = linear(x, w["linear_weights_proj.weight"])
         weights = weights * query.shape[1] ** -0.5 * self.width**-0.5
         if isinstance(context, Prompts):
             spans = Spans.causal(torch.tensor([0, *accumulate(context.lengths)]), len(x))

@@ -132,6 +132,9 @@ class WorkerGroup:
         rows = balanced(sizes, self._shares("generate"))
         shares = [[prompts[row] for row in share] for share in rows]
         made = chain(*self._scatter("generate", shares, n, sampling, step))
+        if self._config.rollout.free_cache_engine:  # The workers do so while the driver scores.
+            for host in self._hosts:
+                host.call.remote("release_cache")
         numbers = (row * n + sample for row in chain(*rows) for sample in range(n))
         return [x for _, x in sorted(zip(numbers, made, strict=True), key=itemgetter(0))]
 

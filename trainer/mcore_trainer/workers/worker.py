@@ -97,10 +97,10 @@ class Worker:
             63
         )
         with out_of_memory("a rollout", _ROLLOUT_SETTINGS):
-            completions = self._rollout.generate(prompts, n, sampling, seed)
-        if rollout.free_cache_engine:
-            self._rollout.release()
-        return completions
+            return self._rollout.generate(prompts, n, sampling, seed)
+
+    def release_cache(self) -> None:
+        self._rollout.release()
 
     def score(self, batch: Batch, role: str) -> Fields:
         """The critic's `values`, or a policy's `log_probs` and `entropy`."""

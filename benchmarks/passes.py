@@ -1,5 +1,6 @@
 """A batch's scoring pass, and its forward and backward, on our layers and on mcore's."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -96,6 +97,7 @@ class Cost(NamedTuple):
 def cost(model: Model, scores: Sequence[Score], backward: bool) -> Cost:
     """Infinite if the card's memory is too small."""
     model.zero_grad()
+    gc.collect()  # Else earlier models would count towards the memory.
     torch.cuda.empty_cache()
     try:
         milliseconds, memory = measure(partial(run, model, scores, backward), 0)

@@ -1,6 +1,6 @@
 """Decoding's linear layers. With few rows, cuBLAS spends most of its time starting up.
 
-This kernel reads its first weights while the kernel before it runs, so they must be long written.
+This kernel reads its first weights while the kernel before it runs, so that must not write them.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import triton.language as tl
 from .chain import chained, chains, start_next, wait_for_last
 from .pointwise import swiglu
 from .tiles import dot
+from .twin import Twin
 
 # For each block of rows. Every program reads all rows, so with more weights cuBLAS is as fast.
 _MOST_WEIGHTS = {8: 2**26, 16: 2**25, 32: 2**23}
@@ -24,6 +25,7 @@ _DEPTH = tl.constexpr(512)
 def _linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False
 ) -> torch.Tensor:
+    """`F.linear` of a matrix, and if `gated` its `swiglu`. Not differentiable."""
     output = F.linear(x, weight, bias)
     return swiglu(output) if gated else output
 
@@ -47,6 +49,7 @@ def _source(
 @triton.jit
 def _by_warp(tile: tl.tensor, LINES: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
     """From `_places` to `[warps, lines, columns]`. Both factors get the same order of columns."""
+    # A matrix instruction takes 8 lines, and from each of a line's 4 threads 2 columns at a time.
     tile = tile.reshape(LINES // 8, _DEPTH // 32 // WARPS, WARPS, 8, 4, 4, 2)
     return tile.permute(2, 0, 3, 1, 5, 4, 6).reshape(WARPS, LINES, _DEPTH // WARPS)
 
@@ -161,9 +164,11 @@ def launch(
     return out
 
 
-def linear(
+def _linear_triton(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False
 ) -> torch.Tensor:
-    """`F.linear` of a matrix, and if `gated` its `swiglu`. Not differentiable."""
     suits = chains(x) and weight.is_contiguous() and weight.numel() <= _MOST_WEIGHTS[_row_block(x)]
     return (launch if suits else _linear)(x, weight, bias, gated)
+
+
+linear = Twin(_linear, _linear_triton)

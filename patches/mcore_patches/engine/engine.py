@@ -55,6 +55,7 @@ class Engine:
 
     def __init__(self, patches: Iterable[Patch]) -> None:
         self._patches = {patch.name: patch for patch in patches}
+        self._targets = tuple({patch.target for patch in self._patches.values()})
         self._required: set[str] = set()
         self._outcomes: dict[str, tuple[State, str]] = {}
         self._ledgers: dict[tuple[str, str], Edits] = {}  # By patch and module, oldest first.
@@ -71,6 +72,7 @@ class Engine:
         for patch in patches:
             self._patches.setdefault(patch.name, patch)
             self._required.add(patch.name)
+        self._targets = tuple({patch.target for patch in self._patches.values()})
         self.apply()
 
     def apply(self) -> None:
@@ -111,7 +113,9 @@ class Engine:
         self._outcomes.update(in_place)
 
     def watches(self, module_name: str) -> bool:
-        return module_name == _MCORE or any(_covers(p, module_name) for p in self._patches.values())
+        near = module_name.startswith(self._targets)  # Every import in the process asks.
+        covered = near and any(_covers(p, module_name) for p in self._patches.values())
+        return covered or module_name == _MCORE
 
     def loaded(self, module_name: str) -> None:
         """The module's code has just run, maybe for the second time."""

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -113,7 +114,9 @@ def main() -> int:
     if options.ci:
         rest = Job(None, options.reports / "other.xml", ["-m", "not mcore and not slow"])
         columns.append((None, [rest]))
-    jobs = [job for _, column in reversed(columns) for job in column]  # The longest come first.
+    # The longest come first: each column's first suite, from the newest release down.
+    by_suite = zip_longest(*(column for _, column in reversed(columns)))
+    jobs = [job for suite in by_suite for job in suite if job]
     with ThreadPoolExecutor(options.jobs) as pool:
         codes = dict(zip((job.report for job in jobs), pool.map(_run, jobs), strict=True))
     passed = True

@@ -1,7 +1,7 @@
 """Running with a patch left out."""
 
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -36,17 +36,21 @@ def fault_shown(name):
             print(name, file=faults)
 
 
+def reapply():
+    """Also takes back what other libraries have done through our patches."""
+    mcore_patches.undo()
+    mcore_patches.apply()
+
+
 @contextmanager
 def skipping(name):
     try:
         with pytest.MonkeyPatch.context() as monkeypatch:
             monkeypatch.setenv("MCORE_PATCHES_SKIP", name)
-            mcore_patches.undo()
-            mcore_patches.apply()
+            reapply()
             yield
     finally:
-        mcore_patches.undo()
-        mcore_patches.apply()
+        reapply()
 
 
 def status_of(name):
@@ -64,8 +68,8 @@ def in_gate(name):
 def assert_needed(name, run, error, message):
     """`run` works, and with only this patch skipped it fails exactly inside the gate."""
     faulty = in_gate(name)
-    run()
-    with skipping(name), pytest.raises(error, match=message) if faulty else nullcontext():
-        run()
+    run()  # Outside the gate, this is already without the patch.
     if faulty:
+        with skipping(name), pytest.raises(error, match=message):
+            run()
         fault_shown(name)

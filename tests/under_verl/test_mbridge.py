@@ -9,7 +9,7 @@ from megatron.core.models.gpt import GPTModel
 import mcore_compat
 from mcore_trainer import load_model
 from support.models import YARN, tiny_config
-from support.patches import assert_needed, release_in, skipping
+from support.patches import assert_needed, reapply, release_in, skipping
 
 pytestmark = [
     pytest.mark.mcore,
@@ -19,8 +19,8 @@ pytestmark = [
 
 @pytest.fixture
 def bridges():
-    with skipping(""):
-        yield import_module("verl.models.mcore.mbridge").AutoBridge
+    yield import_module("verl.models.mcore.mbridge").AutoBridge
+    reapply()
 
 
 def test_mbridge_imports_and_unwraps(bridges, checkpoint):

@@ -19,7 +19,7 @@ from support.gradients import oracle_outcome, outcome
 from support.jobs import ROOT, user_environment
 from support.layouts import DEVICE, ON_GPU, RECOMPUTE
 from support.models import available, random_sequences
-from support.patches import assert_needed, fault_shown, release_in, skipping
+from support.patches import assert_needed, fault_shown, reapply, release_in, skipping
 from support.stock import packed_log_probs, save_for_stock, stock_model
 
 pytestmark = pytest.mark.mcore
@@ -28,9 +28,8 @@ TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
 
 @pytest.fixture(autouse=True)
 def fresh_patches():
-    """Takes back what verl's patch functions did through ours."""
-    with skipping(""):
-        yield
+    yield
+    reapply()
 
 
 def script(name, *arguments, skip=""):

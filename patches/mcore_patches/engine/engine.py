@@ -55,7 +55,7 @@ class Engine:
 
     def __init__(self, patches: Iterable[Patch]) -> None:
         self._patches = {patch.name: patch for patch in patches}
-        self._targets = tuple({patch.target for patch in self._patches.values()})
+        self._targets: tuple[str, ...] = ()
         self._required: set[str] = set()
         self._outcomes: dict[str, tuple[State, str]] = {}
         self._ledgers: dict[tuple[str, str], Edits] = {}  # By patch and module, oldest first.
@@ -72,10 +72,10 @@ class Engine:
         for patch in patches:
             self._patches.setdefault(patch.name, patch)
             self._required.add(patch.name)
-        self._targets = tuple({patch.target for patch in self._patches.values()})
         self.apply()
 
     def apply(self) -> None:
+        self._targets = tuple({patch.target for patch in self._patches.values()})
         if not self._active:
             self._forget(self._skip_list(), f"in {SKIP_VARIABLE}")
             sys.meta_path.insert(0, self._hook)

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-from functools import partial
-from itertools import islice
 
 import pyarrow.parquet
 import pytest
@@ -12,7 +10,7 @@ from transformers import AutoTokenizer
 from mcore_trainer.cli import main
 from mcore_trainer.config import read_config
 from mcore_trainer.config.schema import Data
-from mcore_trainer.data import at_most, batches, read_prompts
+from mcore_trainer.data import at_most, read_prompts
 from mcore_trainer.errors import InputError
 from support.jobs import DEMO
 
@@ -267,24 +265,6 @@ def test_the_limits_on_rows_and_prompts(read):
         read(ROW | {"extra_info": {"tests": "x" * 64 * 2**20}})
     with pytest.raises(InputError, match="line 1: prompt is over the limit of 4 MiB"):
         read(ROW | {"prompt": "é" * (2 * 2**20 + 1)}, truncation="left")
-
-
-def test_each_epoch_is_a_new_order_of_full_batches():
-    stream = batches(list(range(10)), Data(train_files="x", train_batch_size=4), seed=1)
-    epochs, rows = zip(*islice(stream, 4), strict=True)
-    assert epochs == (0, 0, 1, 1)
-    assert len({*rows[0], *rows[1]}) == 8
-    assert rows[:2] != rows[2:]
-
-
-@pytest.mark.parametrize("shuffle", [True, False])
-def test_batches_go_on_from_any_point(shuffle):
-    config = Data(train_files="x", train_batch_size=3, shuffle=shuffle)
-    stream = partial(batches, list(range(11)), config, 5)
-    unbroken = list(islice(stream(), 14))
-    for taken in range(10):
-        assert list(islice(stream(taken), 14 - taken)) == unbroken[taken:]
-    assert next(stream(3 * 10**12))[0] == 10**12
 
 
 def test_at_most_so_many_samples():

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -179,21 +179,3 @@ def at_most(limit: int, prompts: list[Prompt], config: Data, seed: int) -> list[
     if not 0 < limit < len(prompts):
         return prompts
     return random.Random(seed).sample(prompts, limit) if config.shuffle else prompts[:limit]
-
-
-def batches(
-    prompts: list[Prompt], config: Data, seed: int, taken: int = 0
-) -> Iterator[tuple[int, list[Prompt]]]:
-    """Epoch numbers and full batches, without end, from after the first `taken` batches.
-
-    As in verl, an epoch's remainder is left out.
-    """
-    size = config.train_batch_size
-    per_epoch = len(prompts) // size
-    first_epoch, skipped = divmod(taken, per_epoch)
-    for epoch in count(first_epoch):
-        shuffler = random.Random(f"{seed}/{epoch}")
-        order = shuffler.sample(prompts, len(prompts)) if config.shuffle else prompts
-        for number in range(skipped, per_epoch):
-            yield epoch, order[number * size : (number + 1) * size]
-        skipped = 0

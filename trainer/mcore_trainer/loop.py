@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .checkpoint import Progress
-from .data import batches
+from .epochs import batches
 from .errors import RewardError
 from .loggers import Log, last_logged_step, open_loggers
 from .metrics import Metrics, timed

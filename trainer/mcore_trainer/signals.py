@@ -8,6 +8,10 @@ from contextlib import ExitStack
 
 logger = logging.getLogger(__name__)
 
+_NAMES = "SIGINT SIGTERM SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGXCPU SIGALRM SIGVTALRM SIGPWR"
+STOP_SIGNALS = tuple(signal.Signals[name] for name in _NAMES.split())
+"""The signals by which a person, a terminal or a scheduler ends a process."""
+
 
 class Interrupted(BaseException):
     def __init__(self, number: int) -> None:

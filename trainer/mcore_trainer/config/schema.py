@@ -16,9 +16,20 @@ from .correction import Criterion, bounds, criteria
 
 logger = logging.getLogger(__name__)
 
+WITHHELD = "???"
+"""OmegaConf's mark for a value that the user still has to give."""
+
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _without_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_texts(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_texts(inner) for inner in value]
+    return WITHHELD if isinstance(value, str) else value
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -294,6 +305,7 @@ class ManagerOptions(Section):
 class Reward(Section):
     custom_reward_function: RewardFunction = RewardFunction()
     num_workers: Count | None = None
+    skip_special_tokens: bool = True
     timeout: Annotated[float, Field(gt=0, le=86400)] = 300
     reward_manager: RewardManager = RewardManager()
     reward_kwargs: ManagerOptions = ManagerOptions()
@@ -319,6 +331,7 @@ class Trainer(Section):
     nnodes: Count = 1
     n_gpus_per_node: Count | None = None
     save_freq: int = -1
+    rolling_save_minutes: NonNegative = 30
     test_freq: int = -1
     val_before_train: bool = True
     logger: Annotated[list[Backend], BeforeValidator(_listed)] = ["console", "tensorboard"]
@@ -385,6 +398,16 @@ class Config(Section):
         """The sections of the models that are trained, by their keys."""
         critic: dict[str, Update] = {"critic": self.critic} if self.has_critic else {}
         return {"actor_rollout_ref.actor": self.actor, **critic}
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings in JSON's types, for files, logs and W&B. It holds no secret.
+
+        A text among the reward function's arguments may be one, so it becomes `WITHHELD`.
+        """
+        tree = self.model_dump(mode="json")
+        function = tree["reward"]["custom_reward_function"]
+        function["reward_kwargs"] = _without_texts(function["reward_kwargs"])
+        return tree
 
     def ranks(self, gpus_per_node: int = 0) -> int:
         """The number of workers. Where no GPUs are known, the fewest that the layout needs."""

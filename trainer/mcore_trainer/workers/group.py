@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
@@ -155,6 +155,15 @@ class WorkerGroup:
 
     def load(self, folder: Path, weights_only: bool = False) -> None:
         self._on_all("load", folder, weights_only)
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """Call a function of this package on each item. The workers take the items in turn."""
+        calls = [
+            host.call.remote("map", function, items[rank :: self.size])
+            for rank, host in enumerate(self._hosts)
+        ]
+        shares = self._answers(calls)
+        return [shares[number % self.size][number // self.size] for number in range(len(items))]
 
     def memory(self) -> dict[str, float]:
         """The largest figures of any worker, and the driver's own."""

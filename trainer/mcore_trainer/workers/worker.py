@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +30,7 @@ from ..rollout.interface import Completion, Rollout, Sampling
 from ..runtime import current_device
 from .learner import Head, Learner
 
+_THREADS = 4
 _ROLLOUT_SETTINGS = "Lower actor_rollout_ref.rollout.gpu_memory_utilization or max_num_seqs."
 _TRANSFER_SETTINGS = "Leave actor_rollout_ref.rollout.free_cache_engine on, or use more GPUs."
 
@@ -129,6 +131,11 @@ class Worker:
         with out_of_memory("resuming", _TRANSFER_SETTINGS):
             for role in self._trained_roles():
                 self.learners[role].load(folder / role, weights_only=weights_only)
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """Work for the CPU, such as checksums, that the driver spreads over the workers."""
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return list(pool.map(function, items))
 
     def _trained_roles(self) -> list[str]:
         return [role for role in self.learners if role != "ref"]

@@ -21,7 +21,8 @@ def test_the_compat_example_runs():
 
 
 def test_every_patch_name_and_key_is_documented():
-    assert [x.name for x in PATCHES if f"`{x.name}` | {x.kind}" not in page("patches.md")] == []
+    tables = page("patches.md") + page("attention.md")
+    assert [x.name for x in PATCHES if f"`{x.name}` | {x.kind}" not in tables] == []
     assert [x for x in mcore_compat.__all__ if f"`{x}" not in page("compat.md")] == []
     words = set(re.findall(r"[a-z]+", page("configuration.md")))
     assert [key for key in _TYPES if not words.issuperset(re.findall(r"[a-z]+", key))] == []

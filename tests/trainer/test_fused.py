@@ -8,7 +8,7 @@ from mcore_patches.check.outcome import relative_error
 from mcore_trainer import load_model, log_probs
 from mcore_trainer.batch import Batch
 from mcore_trainer.config.schema import Actor
-from mcore_trainer.models import fused, mixers, sharing
+from mcore_trainer.models import mixers, sharing, stack
 from mcore_trainer.models.scoring import Scoring
 from mcore_trainer.workers.learner import micro_batches
 from support.gradients import gradients, oracle_gradients
@@ -69,7 +69,7 @@ def test_shared_prompts_change_nothing(name, fields, checkpoint):
 @on_three_releases()
 @pytest.mark.parametrize("name", available("qwen3", "mla_moe", "qwen3_5"))
 def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch):
-    monkeypatch.setattr(mixers, "takes_large_tiles", lambda _: True)
+    monkeypatch.setattr(mixers, "flash_serves", lambda *_: True)
     inputs = samples(), torch.randn(100)
     actual = outcome(load_model(checkpoint(name)), *inputs)
     assert_close(actual, expected_outcome(checkpoint(name), *inputs), atol=1e-4, rtol=1e-4)
@@ -80,7 +80,7 @@ def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch
     [(True, [(0, 3), (3, 6), (6, 7), (7, 8)]), (False, [(0, 2), (2, 3), (3, 6), (6, 7), (7, 8)])],
 )
 def test_a_prompt_counts_once_where_it_is_held_once(once, expected, checkpoint, monkeypatch):
-    monkeypatch.setattr(fused, "takes_large_tiles", lambda _: once)
+    monkeypatch.setattr(stack, "flash_serves", lambda *_: once)
     lengths = torch.tensor([len(x) for x in samples()])
     batch, config = (
         Batch(torch.cat(samples()), lengths, RESPONSES),
@@ -94,7 +94,7 @@ def test_a_prompt_counts_once_where_it_is_held_once(once, expected, checkpoint, 
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_a_repeated_prompt_counts_as_far_as_it_is_held(name, has_kernel, checkpoint, monkeypatch):
     """The first three samples have 78 tokens, of which 40 repeat."""
-    monkeypatch.setattr(fused, "takes_large_tiles", lambda _: has_kernel)
+    monkeypatch.setattr(stack, "flash_serves", lambda *_: has_kernel)
     batch = Batch(torch.cat(samples()), torch.tensor([len(x) for x in samples()]), RESPONSES)
     model, needed = load_model(checkpoint(name)), 78
     if has_kernel:
@@ -116,6 +116,25 @@ def test_a_field_that_changes_the_layers_is_not_passed_over(checkpoint):
 def test_selective_recompute_is_not_passed_over(module, is_fused, checkpoint):
     fields = {"recompute_granularity": "selective", "recompute_modules": [module]}
     assert load_model(checkpoint("mla"), **fields).is_fused == is_fused
+
+
+@pytest.mark.parametrize("name", available("qwen3", "mla_moe", "qwen3_5"))
+def test_overrides_without_effect_leave_the_layers_fused(name, checkpoint, caplog):
+    fields = {"linear_decoupled_in_proj": False, "fp8": None, "fp8_recipe": "delayed"}
+    fields |= {
+        "hidden_dropout": 0.0,
+        "moe_permute_fusion": False,
+        "fp32_residual_connection": False,
+    }
+    assert load_model(checkpoint(name), **fields).is_fused
+    assert "fused" not in caplog.text
+
+
+def test_the_user_is_told_once_why_the_layers_are_not_fused(checkpoint, caplog):
+    load_model(checkpoint("llama"), fused_layers=False)
+    load_model(checkpoint("llama"), layernorm_epsilon=0.5, hidden_dropout=0.0)
+    (message,) = (x for x in caplog.messages if "fused" in x)
+    assert "because of layernorm_epsilon=0.5. " in message
 
 
 @pytest.mark.gpu

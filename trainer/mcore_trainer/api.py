@@ -40,7 +40,7 @@ def load_model(
     device = current_device()
     from .models.loading import load
 
-    model = load(source, dtype, device, fields)
+    model = load(source, dtype, device, fields, independent=True)
     if lora_rank:
         model.adapt(lora_rank, lora_alpha, target_modules, exclude_modules)
     return model

@@ -5,6 +5,7 @@ It reads the mcore layer's own weights. Anything but a pack with a `Sharing` tak
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,23 +15,41 @@ import torch.nn.functional as F
 from mcore_compat import gdn_variant, named_weights
 from mcore_compat.kernels.add_norm import add_norm
 from mcore_compat.kernels.gated_linear import gated_linear
-from mcore_compat.kernels.hardware import takes_large_tiles
 
 from .mixers import GDN, GQA, MLA, GatedGQA
 from .names import Weights, within
 from .sharing import Sharing
 
-# Starts of the names of config fields that leave a layer's function as it is.
-_HARMLESS = ("recompute_", "num_layers_in_", "use_te", "fused_layers")
+# Config fields that a fused layer follows as mcore's does, or that lie outside of a layer.
+_FOLLOWED = re.compile(
+    r"(recompute|num_layers_in|account_for|pipeline|cross_entropy)_.*|.*(_p2p_|init_method).*"
+    r"|.*_initialization|.*_fusion|persist_layer_norm|use_te|transformer_impl|fused_layers"
+    r"|(moe|dsa)_.*"  # Those modules stay mcore's.
+    r"|(fp8|tp_comm|cp_comm)_.*"  # These act only with FP8, or a layout that is never fused.
+)
 # The experts stay mcore's, and flash attention always recomputes its scores.
 _RECOMPUTED = {"core_attn", "moe", "moe_act", "shared_experts"}
 
 
-def can_fuse(config: Any, overrides: Mapping[str, Any]) -> bool:
-    whole = config.tensor_model_parallel_size == config.context_parallel_size == 1
-    unchanged = all(name.startswith(_HARMLESS) for name in overrides)
-    asked = set(config.recompute_modules) if config.recompute_granularity == "selective" else set()
-    return whole and unchanged and asked <= _RECOMPUTED and overrides.get("fused_layers", True)
+def why_not_fused(
+    config: Any, overrides: Mapping[str, Any], config_without: Callable[[list[str]], Any]
+) -> str | None:
+    """The settings that need mcore's own layers, if any.
+
+    `config_without` builds the config as it would be without some of the overrides.
+    """
+    layout = "tensor_model_parallel_size", "context_parallel_size"
+    reasons = [name for name in layout if getattr(config, name) > 1]
+    recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
+    if set(recomputed) - _RECOMPUTED:
+        reasons.append("recompute_modules")
+    doubtful = [name for name in overrides if not _FOLLOWED.fullmatch(name)]
+    if not gdn_variant(config):
+        doubtful = [name for name in doubtful if not name.startswith("linear_")]
+    if doubtful:
+        plain = config_without(doubtful)
+        reasons += [x for x in doubtful if getattr(config, x, None) != getattr(plain, x, None)]
+    return ", ".join(f"{x}={overrides.get(x, getattr(config, x, None))}" for x in reasons) or None
 
 
 def _is_plain(config: Any) -> bool:
@@ -39,7 +58,7 @@ def _is_plain(config: Any) -> bool:
 
 def memory_saved(model: Any) -> float:
     """The part of a token's activations that it does without, if it repeats a shared prompt."""
-    if not model.is_fused or not takes_large_tiles(next(model.parameters())):
+    if not model.is_fused or not model.stack.has_flash:
         return 0.0
     if gdn_variant(model.config) == "gdn":  # Its recurrence sees whole sequences.
         return 0.5

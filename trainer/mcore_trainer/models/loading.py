@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,13 +33,29 @@ def load(
     *,
     critic: bool = False,
     exportable: bool = True,
+    independent: bool = False,
 ) -> Model:
     """Build the model and fill every weight. A critic's value head starts at zero."""
+    build = partial(Model, source, dtype, device, critic=critic, independent=independent)
+    leads = exportable and dist.get_rank() == 0  # True for one model on one rank of a job.
     if source.starts_at_random:
         logger.warning("%s has no weights, so the model starts from random ones.", source.folder)
-        return _at_random(source, dtype, device, overrides, critic)
-    files = Reader(weight_files(source.folder))
-    model = Model(source, dtype, device, overrides, critic=critic)
+        model = _at_random(build, source, device, overrides)
+    else:
+        files = Reader(weight_files(source.folder))
+        _fill(model := build(overrides), files, critic=critic, carries=leads)
+    if leads and model.why_not_fused:
+        logger.warning(
+            "The fused layers are off because of %s. mcore's own layers run instead, and compute "
+            "a prompt again for each of its samples.",
+            model.why_not_fused,
+        )
+    return model
+
+
+def _fill(model: Model, files: Reader, *, critic: bool, carries: bool) -> None:
+    """The model that `carries` also keeps what only an export needs."""
+    source, device = model.source, model.device
     stored = model.stored = Stored.of(files.homes)
     names = set(files.homes)
     if getattr(source.config, "quantization_config", None):
@@ -65,18 +82,17 @@ def load(
 
     for shard, values in read_shards(model, shards, outline, read):
         shard.tensor.detach().copy_(values)
-    if exportable and dist.get_rank() == 0:
+    if carries:
         for name in sorted(carried):
             kind = torch.bfloat16 if (tensor := files[name]).dtype == CODES else tensor.dtype
             stored.carried[name] = _real(source, stored, name, tensor).to(kind, copy=True)
         if stored.fp8:  # This rank records the form of the other ranks' tensors too.
             for name in sorted(parts.keys() - stored.fp8.scales.keys()):
                 stored.fp8.decode(name, files[name])
-    return model
 
 
 def _at_random(
-    source: Source, dtype: torch.dtype, device: torch.device, fields: dict[str, Any], critic: bool
+    build: Callable[..., Model], source: Source, device: torch.device, fields: dict[str, Any]
 ) -> Model:
     """mcore's initial weights, the same for every rank and role."""
     fields = {
@@ -86,7 +102,7 @@ def _at_random(
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        return Model(source, dtype, device, fields, critic=critic)
+        return build(fields)
 
 
 def _real(source: Source, stored: Stored, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from mcore_compat.fla import fla_function
 from mcore_compat.kernels.add_norm import add_norm
 from mcore_compat.kernels.flash import CausalAttention
 from mcore_compat.kernels.gdn.stand_ins import portable
-from mcore_compat.kernels.hardware import takes_large_tiles
+from mcore_compat.kernels.hardware import flash_serves
 from mcore_compat.kernels.heads import split_heads
 from mcore_compat.kernels.rope import rope
 from mcore_compat.kernels.varlen import varlen_attention
@@ -23,7 +23,7 @@ from .sharing import Sharing
 
 
 def _attend(heads: tuple[torch.Tensor, ...], sharing: Sharing, scale: float) -> torch.Tensor:
-    if takes_large_tiles(heads[0]):
+    if flash_serves(heads[0].device, heads[0].dtype):
         return CausalAttention.apply(*heads, sharing.segments, scale)
     query, key, value = map(sharing.spread, heads)
     bounds = sharing.whole.cu_seqlens_q, sharing.whole.max_seqlen_q

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,13 +14,14 @@ import mcore_compat
 
 from ..errors import InputError
 from .families import config_fields
-from .fused import FusedForward, can_fuse
+from .fused import FusedForward, why_not_fused
 from .lora import Adapter, Targets
 from .names import Part, transformers_parts
 from .rotary import Rotary, frequencies, scale_rotated
 from .routing import Router
 from .shards import Shard, locate
 from .source import Source
+from .stack import Stack
 from .stored import Stored
 
 _LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms do not follow `rms_norm_eps`.
@@ -29,7 +30,10 @@ _KEPT_IN_FP32 = ("A_log", "dt_bias", "out_norm.weight")  # Qwen3.5 stores two of
 
 
 class Model(GPTModel):
-    """A `GPTModel` with unset weights. A critic has a `value_head` and no output weight."""
+    """A `GPTModel` with unset weights. A critic has a `value_head` and no output weight.
+
+    All ranks build it together, unless it is `independent` of them and they do not split it.
+    """
 
     def __init__(
         self,
@@ -39,6 +43,7 @@ class Model(GPTModel):
         overrides: dict[str, Any],
         *,
         critic: bool = False,
+        independent: bool = False,
     ) -> None:
         hf = source.text
         fields = config_fields(hf)
@@ -48,12 +53,19 @@ class Model(GPTModel):
         partial = 2 * len(inv_freq) < width
         if not latent and not partial and factor != 1:  # On queries and keys, so twice on scores.
             fields["softmax_scale"] = factor**2 * width**-0.5
-        fields |= overrides
-        fields.pop("fused_layers", None)
         groups = mcore_compat.process_groups()
+        is_split = max(x.size() for x in (groups.model, groups.cp, groups.ep)) > 1
+        peers = groups.model if independent and not is_split else groups.world
+        stack = Stack.common(device, dtype, peers)
+
+        def config_without(names: Collection[str]) -> Any:
+            kept = {k: v for k, v in overrides.items() if k not in (*names, "fused_layers")}
+            return _config(dtype, device, stack, fields | kept)
+
         tied = hf.tie_word_embeddings or source.config.tie_word_embeddings
         with _refusals():
-            config = _config(dtype, device, fields)
+            config = config_without(())
+            why_not = why_not_fused(config, overrides, config_without)
             super().__init__(
                 config=config,
                 transformer_layer_spec=mcore_compat.block_spec(config),
@@ -67,7 +79,8 @@ class Model(GPTModel):
             )
         self.vocab_size = hf.vocab_size
         self.device = device
-        self.is_split = max(x.size() for x in (groups.model, groups.cp, groups.ep)) > 1
+        self.is_split = is_split
+        self.stack = stack
         self.source = source
         self.stored = Stored()
         self.adapter: Adapter | None = None
@@ -96,7 +109,9 @@ class Model(GPTModel):
             parameter.data = parameter.data.to(
                 torch.float32 if name.endswith(_KEPT_IN_FP32) else dtype
             )
-        self.is_fused = can_fuse(config, overrides)
+        wants_fused = overrides.get("fused_layers", True)
+        self.why_not_fused = why_not if wants_fused else None
+        self.is_fused = wants_fused and not why_not
         for layer in self.decoder.layers if self.is_fused else ():
             layer.forward = FusedForward(self, layer)
         # The gradient norm counts a weight on every rank only if it is marked as split, which mcore
@@ -152,13 +167,13 @@ class Model(GPTModel):
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
 
-def _config(dtype: torch.dtype, device: torch.device, fields: dict[str, Any]) -> Any:
+def _config(dtype: torch.dtype, device: torch.device, stack: Stack, fields: dict[str, Any]) -> Any:
     groups = mcore_compat.process_groups()
     if groups.ep.size() > 1 and not fields.get("num_moe_experts"):
         fields = fields | {"expert_model_parallel_size": 1}  # A dense critic beside a MoE actor.
     # Transformer Engine would round fp32 products to TF32.
     fast = device.type == "cuda" and dtype != torch.float32
-    use_te = fields.pop("use_te", fast and mcore_compat.has_te())
+    use_te = fields.pop("use_te", fast and stack.has_te)
     defaults: dict[str, Any] = {
         "perform_initialization": False,
         "use_cpu_initialization": device.type == "cpu",

@@ -65,10 +65,14 @@ class Decoder:
         rows = [x.cache_row for x in blocks if not isinstance(x, GDN)]
         self.cache_rows = [(row, config.params_dtype) for row in rows]
         """The shapes and dtypes of what is kept for each token. Routes, if any, come last."""
-        gqa = [x for x in blocks if isinstance(x, GQA)]
-        heads = config.num_attention_heads // self._groups.tp.size()
-        self.bundle_size = bundle_size(heads // gqa[0].cache_row[0]) if gqa else 1
-        """How many samples of a prompt can read its cache together."""
+        per_key = config.num_attention_heads // max(config.num_query_groups, self._groups.tp.size())
+        self.bundle_size = 1 if config.multi_latent_attention else bundle_size(per_key)
+        """How many samples of a prompt can read its cache together.
+
+        It decides when a graph is captured, so a stage without attention must have the same.
+        """
+        self.rounds_alike = model.stack.has_one_kind_of_card or self._groups.tp.size() == 1
+        """Whether the tensor-parallel ranks are sure to draw the same tokens."""
         self.has_routes = bool(config.num_moe_experts)
         if self.has_routes:
             dtype = torch.uint8 if config.num_moe_experts <= 256 else torch.int16

@@ -228,11 +228,14 @@ class Runner:
         hidden = self._decoder.forward(
             tokens, positions, slots, self._caches, context, self._states, runs
         )
-        if hidden is None:
+        alike = self._decoder.rounds_alike
+        logits = None if hidden is None else self._decoder.logits(hidden)
+        if logits is None or (self._groups.tp.rank() and not alike):
             drawn, log_probs = torch.zeros_like(tokens), self._log_probs.new_zeros(rows)
         else:
-            drawn, log_probs = self._draw(self._decoder.logits(hidden), sampling)
-        drawn, log_probs = (summed(x, self._groups.pp) for x in (drawn, log_probs))
+            drawn, log_probs = self._draw(logits, sampling)
+        told = self._groups.pp if alike else self._groups.model
+        drawn, log_probs = (summed(x, told) for x in (drawn, log_probs))
         self._tokens[:, :rows].index_copy_(0, self._turn, drawn[None])
         self._log_probs[:, :rows].index_copy_(0, self._turn, log_probs[None])
         self._turn += 1

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 
 import pytest
 import torch
@@ -146,6 +147,16 @@ def randomize(model, spread=0.15):
 def save_tiny(name, folder, spread=0.15, **changes):
     build = GDN2ForCausalLM if name == "gdn2" else AutoModelForCausalLM.from_config
     randomize(build(tiny_config(name, **changes)), spread).save_pretrained(folder)
+    return folder
+
+
+def as_published(name, folder):
+    """Write the config in transformers 4's spellings, which most models on the hub have."""
+    model_type, fields = _ALL[name]
+    config = _BASE | fields | {"model_type": model_type, "torch_dtype": "float32"}
+    scaling = dict(config.pop("rope_parameters", {"rope_theta": 10000.0}))
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling or None}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -53,7 +53,11 @@ def test_a_checkpoint_equals_its_twin_in_transformers(name, split, checkpoint, t
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_untrained_export_has_the_same_bytes(name, scales, dtype, checkpoint, tmp_path, caplog):
     fp8, _ = quantize(checkpoint(name), tmp_path, **scales)
-    save_model(load_model(fp8, dtype, linear_decoupled_in_proj=True), out := tmp_path / "out")
+    save_model(
+        load_model(fp8, dtype, linear_decoupled_in_proj=True),
+        out := tmp_path / "out",
+        quantize=True,
+    )
     assert as_bytes(out) == as_bytes(fp8)
     assert {x.name for x in out.iterdir()} == {x.name for x in fp8.iterdir()}
     configs = [json.loads((x / "config.json").read_text()) for x in (out, fp8)]
@@ -66,9 +70,9 @@ def test_an_untrained_export_has_the_same_bytes(name, scales, dtype, checkpoint,
 def test_a_multimodal_one_too_in_shards(stacked, tmp_path, monkeypatch):
     fp8, _ = quantize(save_multimodal("qwen3_5_moe", tmp_path / "bf16", stacked), tmp_path)
     monkeypatch.setattr(files, "SHARD_BYTES", 100_000)
-    save_model(load_model(fp8), first := tmp_path / "first")
+    save_model(load_model(fp8), first := tmp_path / "first", quantize=True)
     assert len(list(first.glob("model-*"))) > 3
-    save_model(load_model(first), second := tmp_path / "second")
+    save_model(load_model(first), second := tmp_path / "second", quantize=True)
     assert as_bytes(second) == as_bytes(fp8)
 
 
@@ -79,8 +83,8 @@ def test_a_trained_export_is_within_fp8_rounding(name, scales, checkpoint, tmp_p
     model = load_model(fp8)
     torch.cat(log_probs(model, random_sequences(30, 20))).sum().backward()
     torch.optim.Adam(model.parameters(), lr=0.03).step()
-    save_model(model, tmp_path / "exact", quantize=False)
-    save_model(model, tmp_path / "out")
+    save_model(model, tmp_path / "exact")
+    save_model(model, tmp_path / "out", quantize=True)
     assert "rounded to FP8" in caplog.text
     trained, stored, before = (tensors_of(tmp_path / x) for x in ("exact", "out", "fp8"))
     assert {k: x.dtype for k, x in stored.items()} == {k: x.dtype for k, x in before.items()}

@@ -66,10 +66,10 @@ def log_probs(
     return list(result.split((lengths - 1).tolist()))
 
 
-def save_model(model: Model, folder: str | os.PathLike[str], *, quantize: bool = True) -> None:
+def save_model(model: Model, folder: str | os.PathLike[str], *, quantize: bool = False) -> None:
     """Write a folder that transformers loads, tokenizer included. All ranks must call it.
 
-    A model from an FP8 checkpoint is written in that form again, unless `quantize` is false.
+    With `quantize`, a model from an FP8 checkpoint is rounded to that form again.
     """
     from .models.saving import save
 

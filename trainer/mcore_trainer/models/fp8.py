@@ -18,6 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ..errors import InputError
+from .export_config import without_absent_code
 from .source import INDEX
 
 logger = logging.getLogger(__name__)
@@ -115,11 +116,11 @@ def quantize_folder(folder: Path) -> None:
     if (folder / INDEX).exists():
         index = {"metadata": {"total_size": size}, "weight_map": homes}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
-    config = {k: v for k, v in json.loads(form.config).items() if k != "auto_map"}
+    config = without_absent_code(json.loads(form.config), [path.name for path in folder.iterdir()])
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / SCALES).unlink()
     if form.rounded:
         logger.warning(
-            "The trained weights were rounded to FP8, which drops small updates. To keep them, "
-            "use `export --full-precision` or `save_model(..., quantize=False)`."
+            "The trained weights were rounded to FP8, which drops small updates. An export in full "
+            "precision, the default, keeps them."
         )

@@ -26,7 +26,7 @@ from ..errors import InputError, reading
 from .names import Part
 from .shards import Outline, Shard
 
-FOLDER = "lora_adapter"
+FOLDER, CONFIG, WEIGHTS = "lora_adapter", "adapter_config.json", "adapter_model.safetensors"
 Targets = str | Sequence[str]
 PartsOf = Callable[[Mapping[str, torch.Tensor]], dict[str, Part]]
 # Not linear layers in transformers, or without a gradient.
@@ -156,8 +156,8 @@ class Adapter(torch.nn.Module):
             "target_modules": [x.removesuffix(".lora_A") for x in factors if x.endswith("A")],
         }
         folder.mkdir()
-        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        (folder / CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def _round_without_bias(values: torch.Tensor, dither: torch.Generator) -> None:

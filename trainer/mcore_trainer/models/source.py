@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,22 @@ COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "tokenizer.*.json",
+    "tiktoken.model",
+    "*.tiktoken",
+    "tekken.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+"""Patterns of the files that readers take from a model's folder, beside its config and weights."""
+_CODE = "*.py"
 
 
 def _read_json(path: Path) -> Any:
@@ -52,7 +61,16 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / WEIGHTS]
     if not (folder / INDEX).is_file():
         raise InputError(f"{folder} has neither {WEIGHTS} nor {INDEX}.")
-    return [folder / x for x in sorted(set(_read_json(folder / INDEX)["weight_map"].values()))]
+    index = _read_json(folder / INDEX)
+    with reading(f"the weight_map of {folder / INDEX}"):
+        return [folder / name for name in sorted(set(index["weight_map"].values()))]
+
+
+def _companions(folder: Path) -> dict[str, bytes]:
+    """The checkpoint's code is one of them if a config names it. It is copied, and never run."""
+    names_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
+    paths = (x for pattern in (*COMPANIONS, *[_CODE] * names_code) for x in folder.glob(pattern))
+    return {str(x.relative_to(folder)): x.read_bytes() for x in paths if x.is_file()}
 
 
 def _config_class(model_type: str) -> Any:
@@ -84,12 +102,15 @@ class Source:
     """The tokenizer and generation files, which an export carries over."""
     name: str = ""
     """On the hub, or else the folder's."""
+    config_json: dict[str, Any] = field(default_factory=dict)
+    """The content of config.json, in the source's own spellings."""
 
     @classmethod
     def find(cls, name: str | os.PathLike[str], *, weights: bool = True) -> Source:
         """Open a folder, or download from the hub: the weights only once the config has passed."""
         folder = _folder(name, ["config.json", *COMPANIONS])
-        model_type = _read_json(folder / "config.json").get("model_type")
+        config_json = _read_json(folder / "config.json")
+        model_type = config_json.get("model_type")
         if model_type not in FAMILIES:
             raise InputError(
                 f"{name}: the architecture {model_type!r} is not supported "
@@ -101,9 +122,9 @@ class Source:
         config_fields(config.get_text_config())
         _check_quantization(config)
         if weights:
-            folder = _folder(name, ["config.json", *COMPANIONS, "model*.safetensors", INDEX])
-        present = [folder / file for file in COMPANIONS if (folder / file).is_file()]
-        return cls(folder, config, {path.name: path.read_bytes() for path in present}, str(name))
+            folder = _folder(name, ["config.json", *COMPANIONS, _CODE, "model*.safetensors", INDEX])
+        with reading(folder):
+            return cls(folder, config, _companions(folder), str(name), config_json)
 
     @property
     def text(self) -> Any:

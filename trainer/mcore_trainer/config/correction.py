@@ -19,9 +19,9 @@ class Criterion(NamedTuple):
 
 
 def bounds(text: str) -> tuple[float | None, float]:
-    """From `upper` or `lower_upper`."""
+    """From `upper` or `lower_upper`. YAML spells infinity `.inf`."""
     try:
-        *lower, upper = map(float, text.split("_", 1))
+        *lower, upper = map(float, text.replace(".inf", "inf").split("_", 1))
     except ValueError:
         lower, upper = [], math.nan
     if not all(0 < x <= upper for x in (*lower, upper)):

@@ -7,7 +7,7 @@ from typing import Any
 
 _A = "actor_rollout_ref"
 _OVERRIDE = "*.megatron.override_transformer_config"
-_OLDER_NAMES = {
+OLDER_NAMES = {
     "custom_reward_function": "reward.custom_reward_function",
     "reward_model.enable": "reward.reward_model.enable",
     "reward_model.num_workers": "reward.num_workers",
@@ -159,7 +159,7 @@ _IDLE = (
 
 def current_name(key: str) -> str:
     """verl still reads some reward settings from their older places."""
-    for older, current in _OLDER_NAMES.items():
+    for older, current in OLDER_NAMES.items():
         if f"{key}.".startswith(f"{older}."):
             return current + key.removeprefix(older)
     return key

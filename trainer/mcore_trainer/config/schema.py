@@ -4,38 +4,49 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Annotated, Any, Literal
+import os
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic import NonNegativeFloat as NonNegative
 from pydantic import PositiveFloat as Positive
 from pydantic import PositiveInt as Count
 
 from ..errors import InputError
 from .correction import Criterion, bounds, criteria
+from .recording import WITHHELD as WITHHELD
+from .recording import Path, escaped, with_interpolations, without_texts
 
 logger = logging.getLogger(__name__)
-
-WITHHELD = "???"
-"""OmegaConf's mark for a value that the user still has to give."""
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _without_texts(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_texts(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_texts(inner) for inner in value]
-    return WITHHELD if isinstance(value, str) else value
+def _usable_path(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("a path cannot hold a NUL character")
+    if os.path.expanduser(text).startswith("~"):  # noqa: PTH111
+        raise ValueError("the path starts with ~ and no known user's name; ~/ is your home folder")
+    return text
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Place = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Place], BeforeValidator(_listed)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+Place = Annotated[Name, AfterValidator(_usable_path)]
+Places = Annotated[list[Place], BeforeValidator(_listed)]
 KLKind = Annotated[str, Field(pattern=r"^(kl|k1|abs|mse|k2|low_var_kl|k3)\+?$")]
 Backend = Literal["console", "tensorboard", "wandb", "file"]
 Aggregation = Literal[
@@ -50,10 +61,17 @@ Aggregation = Literal[
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _none_is_null(cls, value: Any, info: ValidationInfo) -> Any:
+        """Where a key may be null, people also write that as Python does."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        return None if value in ("None", "none") and type(None) in get_args(kind) else value
+
 
 class Data(Section):
-    train_files: Annotated[Names, Field(min_length=1)]
-    val_files: Names | None = None
+    train_files: Annotated[Places, Field(min_length=1)]
+    val_files: Places | None = None
     prompt_key: str = "prompt"
     reward_fn_key: str = "data_source"
     train_max_samples: int = -1
@@ -283,7 +301,7 @@ class ActorRolloutRef(Section):
 class RewardFunction(Section):
     path: Place | None = None
     name: str = "compute_score"
-    reward_kwargs: dict[str, Any] = {}
+    reward_kwargs: dict[str, Any] = Field(default={}, repr=False)
 
 
 class RewardManager(Section):
@@ -354,7 +372,7 @@ class Trainer(Section):
         return self
 
 
-_CRITIC_FOLLOWS_ACTOR = (
+CRITIC_FOLLOWS_ACTOR = (
     "ppo_mini_batch_size",
     "ppo_epochs",
     "shuffle",
@@ -372,6 +390,7 @@ class Config(Section):
     algorithm: Algorithm = Algorithm()
     critic: Critic = Critic()
     trainer: Trainer = Trainer()
+    _interpolations: dict[Path, str] = {}
 
     @property
     def actor(self) -> Actor:
@@ -399,14 +418,28 @@ class Config(Section):
         critic: dict[str, Update] = {"critic": self.critic} if self.has_critic else {}
         return {"actor_rollout_ref.actor": self.actor, **critic}
 
+    def record_as(self, interpolations: dict[Path, str]) -> None:
+        """Have `recorded` give these texts for the arguments that came from the environment."""
+        self._interpolations = interpolations
+
     def recorded(self) -> dict[str, Any]:
         """The settings in JSON's types, for files, logs and W&B. It holds no secret.
 
-        A text among the reward function's arguments may be one, so it becomes `WITHHELD`.
+        An argument of the reward function or chat template that came from the environment is given
+        as its interpolation. Any other text among the reward function's becomes `WITHHELD`.
         """
-        tree = self.model_dump(mode="json")
-        function = tree["reward"]["custom_reward_function"]
-        function["reward_kwargs"] = _without_texts(function["reward_kwargs"])
+        tree = escaped(self.model_dump(mode="json"))
+        data, function = tree["data"], tree["reward"]["custom_reward_function"]
+        data["apply_chat_template_kwargs"] = with_interpolations(
+            escaped(self.data.apply_chat_template_kwargs),
+            ("data", "apply_chat_template_kwargs"),
+            self._interpolations,
+        )
+        function["reward_kwargs"] = with_interpolations(
+            without_texts(self.reward.custom_reward_function.reward_kwargs),
+            ("reward", "custom_reward_function", "reward_kwargs"),
+            self._interpolations,
+        )
         return tree
 
     def ranks(self, gpus_per_node: int = 0) -> int:
@@ -444,7 +477,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _resolve(self) -> Config:
-        for name in set(_CRITIC_FOLLOWS_ACTOR) - self.critic.model_fields_set:
+        for name in set(CRITIC_FOLLOWS_ACTOR) - self.critic.model_fields_set:
             setattr(self.critic, name, getattr(self.actor, name))
         reference = self.actor_rollout_ref.ref.megatron
         if "param_offload" not in reference.model_fields_set:

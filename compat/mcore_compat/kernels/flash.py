@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .hardware import takes_large_tiles
+from .hardware import is_hopper, takes_large_tiles
 from .tiles import LOG2_E, block, dot, load_tile, store_tile
 
 MAX_MASK_ROWS = tl.constexpr(4096)
@@ -288,9 +288,20 @@ _SEGMENT_TILES = {  # Segments are often short, so smaller tiles waste less.
     640: _TILES[640] | {"key": (32, 64, 4, 3)},
     1024: _TILES[1024],
 }
+# In place of those that overflow a B200's shared memory, with or without a mask.
+_BLACKWELL_TILES = {(640, "query"): (128, 64, 8, 2), (1024, "key"): (32, 64, 8, 3)}
 _SMALL_TILES = (16, 32, 4, 1)
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """Query, key and value as `[tokens, heads, width]`. Only the value's heads may lie apart."""
+
+
+def _tiles(kind: str, key: torch.Tensor, size: int, masked: bool) -> tuple[int, int, int, int]:
+    table = _TILES if masked else _SEGMENT_TILES
+    limit = min((x for x in table if size <= x), default=None)
+    if limit is None or not takes_large_tiles(key):
+        return _SMALL_TILES
+    tuned = table[limit][kind]
+    return tuned if is_hopper(key.device) else _BLACKWELL_TILES.get((limit, kind), tuned)
 
 
 def _launch(
@@ -300,9 +311,7 @@ def _launch(
     (keys, groups, width), queries = key.shape, query.shape[1] // key.shape[1]
     main, block_value = block(width // 2 + 1), block(value.shape[-1])
     size = 2 * (main + block(width - main) * (width > main) + block_value)
-    table = _TILES if isinstance(sees, Mask) else _SEGMENT_TILES
-    fitting = (x[kind] for limit, x in table.items() if size <= limit and takes_large_tiles(key))
-    block_rows, block_keys, warps, stages = next(fitting, _SMALL_TILES)
+    block_rows, block_keys, warps, stages = _tiles(kind, key, size, isinstance(sees, Mask))
     layout: tuple[Any, ...]
     if isinstance(sees, Mask):
         layout, count = (None, *sees, sees.chosen.stride(0)), 1

@@ -1,4 +1,8 @@
-"""What the choice of a kernel and of its tile sizes depends on."""
+"""What the choice of a kernel and of its tile sizes depends on.
+
+The large tiles are tuned on Hopper. A B200 has as much shared memory, but Triton's pipelines hold
+more operands there, so a few launches take less than on Hopper.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,21 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+def has_shared_memory(device: torch.device, kibibytes: int) -> bool:
+    """Whether `device` is a GPU on which one program can have that much."""
+    if device.type != "cuda":
+        return False
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin >= kibibytes * 1024
+
+
 def flash_serves(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether attention runs in `flash.py`, which holds a shared prompt once.
 
-    It needs half precision and the shared memory of Hopper or of a B200, so `is_hopper` is no test.
+    It does wherever the large tiles fit: in half precision, on Hopper or a B200.
     """
-    if device.type != "cuda" or dtype.itemsize != 2:
-        return False
-    properties: Any = torch.cuda.get_device_properties(device)
-    return properties.shared_memory_per_block_optin >= 227 * 1024
+    return dtype.itemsize == 2 and has_shared_memory(device, 227)
 
 
 def takes_large_tiles(x: torch.Tensor) -> bool:
-    """Whether `x` is in half precision, on a GPU with Hopper's shared memory."""
     return flash_serves(x.device, x.dtype)

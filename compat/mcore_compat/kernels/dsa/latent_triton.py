@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..hardware import takes_large_tiles
+from ..hardware import has_shared_memory, takes_large_tiles
 from ..paged_attention import Pages, attend
 from ..tiles import LOG2_E, block, dot, load_tile, store_tile
 from .spans import chunk_rows
@@ -119,7 +119,8 @@ def _key_grad_kernel(
 def _tiles(heads: int, key: torch.Tensor) -> tuple[dict[str, int], dict[str, int]]:
     """For the queries' kernel and for the keys'."""
     if key.shape[-1] > 576 or heads > 128 or not takes_large_tiles(key):
-        sizes = (16, 16, 4, 1), (16, 64, 4, 1)
+        fits = key.element_size() == 2 or has_shared_memory(key.device, 104)  # An L40S has 99.
+        sizes = (16 if fits else 8, 16, 4, 1), (16, 64, 4, 1)
     elif heads <= 32:
         sizes = (16, 64, 4, 2) if heads <= 16 else (32, 32, 4, 2), (128, 64, 4, 2)
     else:

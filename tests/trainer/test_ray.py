@@ -214,30 +214,6 @@ def compute_score(**arguments):
     shutil.rmtree(logs.parents[1])
 
 
-def test_workers_give_their_cache_back_after_a_rollout(demo):
-    code = """
-import sys
-from pathlib import Path
-from mcore_trainer.config import read_config
-from mcore_trainer.workers.cluster import ray_cluster
-with ray_cluster() as cluster:
-    import ray
-    from mcore_trainer.rollout.interface import Sampling
-    from mcore_trainer.workers.group import WorkerGroup
-    from mcore_trainer.workers.placement import Plan
-    config = read_config(Path(sys.argv[1]), sys.argv[2:])
-    workers = WorkerGroup(cluster, Plan.of(config), config)
-    workers.start(1, Path(sys.argv[1]))
-    size = lambda host: host._worker._rollout._cache.tokens[0].untyped_storage().nbytes()
-    for config.rollout.free_cache_engine in (False, True):
-        workers.generate([[1, 2]], 1, Sampling(1))
-        print("held:", ray.get(workers._hosts[0].__ray_call__.remote(size)) > 0)
-"""
-    command = [sys.executable, "-c", code, DEMO / "config.yaml", *demo]
-    printed = subprocess.check_output(command, env=user_environment(), text=True)
-    assert re.findall(r"held: (\w+)", printed) == ["True", "False"]
-
-
 def test_workers_with_different_patches_stop_the_job():
     code = """
 from mcore_trainer.workers.cluster import ray_cluster

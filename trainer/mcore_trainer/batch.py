@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,28 @@ from .spans import balanced, repeated_starts, spans
 
 Fields = dict[str, torch.Tensor]
 _GROUPS_FOR_BALANCE = 4
+
+
+class Place(NamedTuple):
+    """Which share of the work a rank gets, and whether it is the one that reports the result."""
+
+    share: int
+    answers: bool
+
+
+class StoredRoutes(NamedTuple):
+    """One sample's routes are the rows `start:end` of an array in Ray's object store."""
+
+    reference: Any
+    start: int
+    end: int
+
+
+@dataclass(kw_only=True)
+class StoredCompletion(Completion):
+    """A completion as the driver gets it from a MoE model."""
+
+    stored_routes: StoredRoutes = field(compare=False)
 
 
 @dataclass
@@ -26,6 +49,8 @@ class Batch:
     fields: Fields = field(default_factory=dict)
     routes: torch.Tensor | None = None
     """The experts that the sampler chose for each of `tokens`."""
+    stored_routes: list[StoredRoutes] = field(default_factory=list)
+    """On the driver, each sample has one of these, and there are no `routes`."""
 
     @classmethod
     def of(cls, prompts: Sequence[Sequence[int]], completions: Sequence[Completion]) -> Batch:
@@ -39,6 +64,7 @@ class Batch:
             torch.tensor([len(x.tokens) for x in completions]),
             {"rollout_log_probs": torch.from_numpy(log_probs)},
             torch.from_numpy(np.concatenate(routes)) if routes else None,
+            [x.stored_routes for x in completions if isinstance(x, StoredCompletion)],
         )
 
     def __len__(self) -> int:
@@ -56,7 +82,7 @@ class Batch:
 
     def for_role(self, role: str) -> Batch:
         """The routes are the actor's; other models choose their own experts."""
-        return self if role == "actor" else replace(self, routes=None)
+        return self if role == "actor" else replace(self, routes=None, stored_routes=[])
 
     def blank(self) -> Batch:
         """One sample with these fields, and no response."""
@@ -65,7 +91,7 @@ class Batch:
 
     def select(self, rows: torch.Tensor | slice) -> Batch:
         """Some samples, with a dictionary of fields of their own."""
-        if torch.arange(len(self))[rows].equal(torch.arange(len(self))):
+        if (chosen := torch.arange(len(self))[rows]).equal(torch.arange(len(self))):
             return replace(self, fields=dict(self.fields))
         in_samples = _positions(self.lengths, rows)
         in_responses = _positions(self.response_lengths, rows)
@@ -75,6 +101,7 @@ class Batch:
             self.response_lengths[rows].clone(),
             {name: values[in_responses] for name, values in self.fields.items()},
             None if self.routes is None else self.routes[in_samples],
+            [self.stored_routes[row] for row in chosen.tolist()] if self.stored_routes else [],
         )
 
 
@@ -92,4 +119,5 @@ def reunite(parts: Sequence[Fields], rows: Sequence[torch.Tensor], batch: Batch)
     if len(parts) == 1:
         return parts[0]
     places = _positions(batch.response_lengths, torch.cat(list(rows)))
-    return {name: x.index_copy(0, places, x) for name, x in join(parts).items()}
+    columns = ((name, torch.cat([part[name] for part in parts])) for name in parts[0])
+    return {name: x.index_copy(0, places, x) for name, x in columns}  # One spare copy at a time.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import os
+import subprocess
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -18,6 +20,7 @@ from .errors import InputError
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 _PATIENCE = timedelta(minutes=30)  # As in mcore's groups. Ranks also wait for each other's disks.
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 _device: torch.device | None = None
 
@@ -33,6 +36,8 @@ def initialize(
 ) -> None:
     """Set up mcore in this process, on CUDA where there is one. Under torchrun, join the ranks."""
     global _device
+    if str(device) != "cpu":
+        limit_cuda_connections(tp=tp, cp=cp)
     chosen = torch.device(device or _device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if chosen.type not in ("cpu", "cuda"):
         raise InputError(f"The device must be cpu or cuda, not {chosen}.")
@@ -58,9 +63,26 @@ def initialize(
     _device = chosen
 
 
+def limit_cuda_connections(*, tp: int, cp: int) -> None:
+    """Have kernels start in the order of their launch, unless the user has chosen otherwise.
+
+    Before Blackwell, mcore and TE need that to overlap tensor- and context-parallel collectives
+    with compute. CUDA reads the variable once, as it starts, so this must not start it.
+    """
+    if tp * cp == 1 or _CONNECTIONS in os.environ or torch.cuda.is_initialized():
+        return
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        if min(map(float, subprocess.check_output(query, timeout=60).split())) >= 10:
+            return
+    os.environ[_CONNECTIONS] = "1"
+
+
 def join_ranks(device_type: str, store: dist.Store | None, rank: int, world_size: int) -> None:
     """Start `torch.distributed`. With no store, the ranks meet where torchrun's variables say."""
     backend = "nccl" if device_type == "cuda" else "gloo"
+    if store is not None:  # A group's first NCCL collective waits on it, for the slowest rank.
+        store.set_timeout(_PATIENCE)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=_PATIENCE
     )

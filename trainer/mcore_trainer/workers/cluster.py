@@ -6,31 +6,55 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import site
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from ..errors import WorkerDied
+from ..errors import JobError, WorkerDied
 from ..runtime import LOOPBACK
+from ..signals import STOP_SIGNALS
+from .environment import passed_on
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_ROOT = 24  # Ray puts sockets below it, whose paths may have 107 bytes.
-# Ray reads these when it is imported. Despite its name, the second makes it use loopback on Linux.
-_BEFORE_IMPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray reads these when it is imported.
+_BEFORE_IMPORT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, it makes Linux use loopback.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder.
+}
+
+
+class RayEnded(JobError):
+    """A process of the job's own Ray has died, and so no worker can be replaced."""
 
 
 @dataclass(frozen=True)
 class Cluster:
-    worker_environment: dict[str, str]
+    worker_environment: dict[str, str] = field(repr=False)
     folder: Path | None = None
     """A private folder that all workers see. Only a local cluster has one."""
+    worker_defaults: dict[str, str] = field(default_factory=dict)
+    """Variables for the workers on those nodes that have no value of their own."""
+    daemons: Mapping[str, Any] = field(default_factory=dict)
+    """The processes that a local cluster cannot do without, by name."""
+
+    def check(self) -> None:
+        for name, process in self.daemons.items():
+            if (code := process.poll()) is not None:
+                raise RayEnded(
+                    f"Ray's {name} process has ended, with exit code {code}, and the workers end "
+                    "with it. If nobody killed it, the machine may have run out of memory."
+                )
 
 
 @contextmanager
@@ -57,34 +81,79 @@ def may_import_ray() -> AbstractContextManager[None]:
 @contextmanager
 def ray_cluster() -> Iterator[Cluster]:
     """Ray is connected inside the block. Import it only there."""
-    passed_on = {x: os.environ[x] for x in ["MCORE_PATCHES_SKIP"] if x in os.environ}
     if _address() == "local":
-        with _local_ray() as folder:
-            yield Cluster(passed_on | LOOPBACK | {"HOME": str(Path.home())}, folder)
+        with _local_ray() as cluster:
+            yield cluster
     else:
-        import ray
+        passed = passed_on(os.environ)
+        with _connect(address=_address()):
+            yield Cluster(passed.of_the_job, worker_defaults=passed.of_a_machine)
 
-        with ray.init(address=_address(), logging_level=logging.WARNING):
-            yield Cluster(passed_on)
+
+def _connect(**options: Any) -> Any:
+    """`ray.init`, which would record the command line and take over SIGTERM."""
+    import ray
+    from ray._private import utils
+
+    with ExitStack() as stack:
+        if (handler := signal.getsignal(signal.SIGTERM)) not in (signal.SIG_DFL, None):
+            stack.callback(_restore_sigterm, handler)
+        # The reward function's arguments may be secret.
+        stack.callback(setattr, utils, "get_entrypoint_name", utils.get_entrypoint_name)
+        utils.get_entrypoint_name = lambda: "mcore-trainer"
+        return ray.init(logging_level=logging.WARNING, **options)
+
+
+def _restore_sigterm(handler: Any) -> None:
+    with suppress(ValueError):  # Outside the main thread, Ray could not set one either.
+        signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes started inside the block, and theirs, never get a signal to stop.
+
+    A terminal or a scheduler signals every process of a job, and the driver needs these to save.
+    Ray installs handlers of its own, so ignoring the signals would not last, as blocking does.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager
 def _private_folder() -> Iterator[Path]:
-    """Removed at the end, unless a worker died: then Ray's logs are the only trace."""
+    """Removed at the end, unless a worker or Ray died: then Ray's logs are the only trace."""
     root = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     fits = len(os.fsencode(Path(root).absolute())) <= _LONGEST_ROOT
     folder = Path(tempfile.mkdtemp(prefix="ray-", dir=root if fits else "/tmp")).absolute()
+    keep = False
     try:
         yield folder
+    except (WorkerDied, RayEnded):
+        keep = True
+        logger.error("Ray's logs are in %s", folder / "ray/session_latest/logs")
+        raise
     finally:
-        if isinstance(sys.exc_info()[1], WorkerDied):
-            logger.error("Ray's logs are in %s", folder / "session_latest/logs")
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder / "tmp" if keep else folder, ignore_errors=True)
 
 
 @contextmanager
-def _local_ray() -> Iterator[Path]:
+def _compile_cache() -> Iterator[str]:
+    """torch's cache speeds up later jobs, so it stays where torch has it, unless it is empty."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    try:
+        yield os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()
+    finally:
+        with suppress(OSError):
+            Path(default_cache_dir()).rmdir()
+
+
+@contextmanager
+def _local_ray() -> Iterator[Cluster]:
     """A Ray that listens on and talks to loopback only, and admits only this job's processes."""
     with ExitStack() as stack:
         folder = stack.enter_context(_private_folder())
@@ -99,25 +168,43 @@ def _local_ray() -> Iterator[Path]:
 
         # Unless it finds this file in HOME, Ray asks cloud metadata addresses where it runs.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        others = set(psutil.Process().children(recursive=True))
-        stack.callback(_stop_ray, others)
-        with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                logging_level=logging.WARNING,
-                _temp_dir=str(folder),
-            )
-        yield folder
+        (folder / "tmp").mkdir()
+        inherited = {
+            "HOME": str(folder),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "TMPDIR": str(folder / "tmp"),  # Killed workers remove nothing.
+            "TORCHINDUCTOR_CACHE_DIR": stack.enter_context(_compile_cache()),
+        }
+        note_processes = stack.enter_context(_killing_new_processes())
+        stack.callback(ray.shutdown)
+        with _environment(inherited), _stop_signals_blocked():
+            # Ray opens its folder to all users, so that lies inside the private one.
+            _connect(address="local", include_dashboard=False, _temp_dir=str(folder / "ray"))
+            # At its shutdown, Ray would send each a SIGTERM and wait for it in vain.
+            node: Any = ray._private.worker._global_node
+            started, node.all_processes = node.all_processes, {}
+        note_processes()
+        daemons = {name: started[name][0].process for name in ("gcs_server", "raylet")}
+        yield Cluster(LOOPBACK | {"HOME": str(Path.home())}, folder, daemons=daemons)
 
 
-def _stop_ray(others: set[psutil.Process]) -> None:
-    """Ray's shutdown returns while its workers and agents may still be alive."""
-    import ray
+@contextmanager
+def _killing_new_processes() -> Iterator[Callable[[], None]]:
+    """At the end, kill this process's new descendants.
 
-    started = set(psutil.Process().children(recursive=True)) - others
-    ray.shutdown()
-    for process in started:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(list(started), timeout=5)
+    The function notes those that there are now, since one whose parent dies is no longer found.
+    """
+    this = psutil.Process()
+    others, started = set(this.children(recursive=True)), set()
+
+    def note() -> None:
+        started.update(set(this.children(recursive=True)) - others)
+
+    try:
+        yield note
+    finally:
+        note()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(list(started), timeout=5)

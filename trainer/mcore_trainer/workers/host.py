@@ -6,8 +6,10 @@ import gc
 import logging
 import os
 import socket
+import sys
 import time
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ import mcore_compat
 import mcore_patches
 
 from ..errors import out_of_memory
+from .environment import set_defaults
 
 if TYPE_CHECKING:
     from ..config import Config
@@ -28,11 +31,37 @@ _SPREAD = (
 )
 
 
+def _own_gpu() -> str:
+    """Ray hides the other GPUs, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set."""
+    import ray
+
+    given, visible = str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"cuda:{visible.split(',').index(given) if visible else given}"
+
+
 class Host:
-    def __init__(self, environment: dict[str, str], device: str) -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        device: str,
+        *,
+        defaults: Mapping[str, str] | None = None,
+        layout: Mapping[str, int] | None = None,
+        not_on_path: str | None = None,
+    ) -> None:
+        """`environment` overrides the node's variables, and `defaults` only adds to them."""
         gc.disable()  # Collections would only slow the imports.
         os.environ.update(environment)
+        set_defaults(defaults or {})
+        if not_on_path in sys.path:
+            sys.path.remove(not_on_path)
+        # mcore imports W&B if it can, which is slow and makes folders that outlive a killed worker.
+        sys.modules["wandb"] = None  # type: ignore[assignment]
         self._device = device
+        if device == "cuda" and layout:
+            from ..runtime import limit_cuda_connections
+
+            limit_cuda_connections(tp=layout["tp"], cp=layout["cp"])
         # mcore announces each optional package that it lacks, in every process.
         warnings.filterwarnings("ignore", module="megatron")
         for name in ("megatron", "torch.utils.cpp_extension"):
@@ -77,8 +106,7 @@ class Host:
         send_tensors_as_arrays()
         store = FileStore(meeting, size) if isinstance(meeting, str) else TCPStore(*meeting, size)
         join_ranks(self._device, store, rank, size)
-        # Ray shows each actor its own GPU only.
-        device, megatron = "cuda:0" if self._device == "cuda" else "cpu", config.actor.megatron
+        device, megatron = _own_gpu() if self._device == "cuda" else "cpu", config.actor.megatron
         initialize(device, **megatron.layout, seed=megatron.seed)
         from .worker import Worker
 
@@ -90,12 +118,17 @@ class Host:
 
     def call(self, method: str, *args: Any) -> tuple[Any, float]:
         """The worker's result, and its seconds."""
+        from .routes import store_routes
+
         start = time.perf_counter()
-        return getattr(self._worker, method)(*args), time.perf_counter() - start
+        result = self._run(method, *args)
+        return store_routes(result) if method == "generate" else result, time.perf_counter() - start
 
     def take_part(self, method: str, *args: Any) -> tuple[None, float]:
         """For a rank whose result another one reports."""
-        return None, self.call(method, *args)[1]
+        start = time.perf_counter()
+        self._run(method, *args)
+        return None, time.perf_counter() - start
 
     def memory(self) -> dict[str, float]:
         """In GiB: the peaks on the GPU since the last call, and what the process holds now."""
@@ -110,3 +143,10 @@ class Host:
 
     def sees(self, path: str) -> bool:
         return Path(path).exists()
+
+    def _run(self, method: str, *args: Any) -> Any:
+        from ..batch import Batch
+        from .routes import fetch_routes
+
+        fetched = [fetch_routes(x) if isinstance(x, Batch) else x for x in args]
+        return getattr(self._worker, method)(*fetched)

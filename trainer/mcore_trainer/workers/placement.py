@@ -24,7 +24,7 @@ class Plan(NamedTuple):
         trainer = config.trainer
         gpus = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
         device = trainer.device or ("cuda" if any(gpus) else "cpu")
-        smallest = sorted(gpus, reverse=True)[: trainer.nnodes][-1]
+        smallest = sorted(gpus, reverse=True)[: trainer.nnodes][-1] if gpus else 0
         per_node = config.ranks(smallest if device == "cuda" else 0) // trainer.nnodes
         if len(gpus) < trainer.nnodes or (device == "cuda" and smallest < per_node):
             raise InputError(
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
         """A placement group with one bundle on each node."""
         bundle = {"GPU": float(self.per_node)} if self.device == "cuda" else {"CPU": 0.001}
         group = placement_group([bundle] * self.nodes, strategy="STRICT_SPREAD")
-        if not group.wait(_PATIENCE_S):
+        if not any(group.wait(1) for _ in range(_PATIENCE_S)):  # A wait hears no signal.
             ray.util.remove_placement_group(group)
             raise InputError(
                 f"For {_PATIENCE_S} s, Ray has not had {self.nodes} node(s) with {bundle} free."

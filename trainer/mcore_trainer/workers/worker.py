@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,7 +17,7 @@ import mcore_compat
 
 from ..algorithms.advantages import raw_advantages
 from ..algorithms.losses import policy_terms, value_terms
-from ..batch import Batch, Fields
+from ..batch import Batch, Fields, Place
 from ..checkpoint import ACTOR_MODEL
 from ..config import Config
 from ..config.schema import Offload
@@ -33,13 +35,6 @@ from .learner import Head, Learner
 _THREADS = 4
 _ROLLOUT_SETTINGS = "Lower actor_rollout_ref.rollout.gpu_memory_utilization or max_num_seqs."
 _TRANSFER_SETTINGS = "Leave actor_rollout_ref.rollout.free_cache_engine on, or use more GPUs."
-
-
-class Place(NamedTuple):
-    """Which share of the work a rank gets, and whether it is the one that reports the result."""
-
-    share: int
-    answers: bool
 
 
 class Worker:
@@ -91,7 +86,12 @@ class Worker:
         }
 
     def generate(
-        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, step: int = 0
+        self,
+        prompts: Sequence[Sequence[int]],
+        n: int,
+        sampling: Sampling,
+        step: int = 0,
+        keep_routes: bool = True,
     ) -> list[Completion]:
         """The random numbers depend on `step`, not on earlier calls, so a resume repeats them."""
         rollout = self._config.rollout
@@ -99,10 +99,18 @@ class Worker:
             63
         )
         with out_of_memory("a rollout", _ROLLOUT_SETTINGS):
-            return self._rollout.generate(prompts, n, sampling, seed)
+            completions = self._rollout.generate(prompts, n, sampling, seed)
+        return completions if keep_routes else [replace(x, routes=None) for x in completions]
 
     def release_cache(self) -> None:
         self._rollout.release()
+
+    def recover(self) -> None:
+        """After a failed call, make room for a save. It hangs if a collective is left waiting."""
+        if current_device().type == "cuda":
+            torch.cuda.synchronize()
+        gc.collect()  # The error's traceback holds the call's tensors.
+        self.release_cache()
 
     def score(self, batch: Batch, role: str) -> Fields:
         """The critic's `values`, or a policy's `log_probs` and `entropy`."""

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -106,3 +107,23 @@ def demo(tmp_path_factory):
     from support.jobs import prepare_demo
 
     return prepare_demo(tmp_path_factory.mktemp("demo"))
+
+
+@pytest.fixture(scope="session")
+def run_in(demo):
+    """Runs five short steps of the demo in a folder, with no Ray."""
+    from support.runs import run_demo
+
+    return partial(run_demo, demo)
+
+
+@pytest.fixture(scope="session")
+def unbroken(run_in, tmp_path_factory):
+    return run_in(tmp_path_factory.mktemp("unbroken"))
+
+
+@pytest.fixture
+def cut_at(unbroken, tmp_path):
+    from support.runs import cut
+
+    return partial(cut, unbroken, tmp_path / "cut")

@@ -59,6 +59,8 @@ class Optimizer:
         if model.config.fp16:
             raise ValueError("float16 training needs loss scaling; use bfloat16 or float32.")
         self.model = model
+        self.is_torn = False
+        """Whether a step raised while it changed the weights and moments."""
         config = OptimizerConfig(
             optimizer="adam",
             lr=lr,
@@ -144,7 +146,9 @@ class Optimizer:
         try:
             if not total.isfinite():
                 raise FloatingPointError("The gradients are not finite; no update was made.")
+            self.is_torn = True
             _, grad_norm, _ = self.megatron.step()
+            self.is_torn = False
             self.updates += 1
         finally:
             self.model.zero_grad_buffer()

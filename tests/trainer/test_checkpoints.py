@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
 
 import psutil
 import pytest
@@ -17,15 +16,10 @@ from torch.testing import assert_close
 
 from mcore_patches.audit import releases
 from mcore_trainer.cli import main
-from mcore_trainer.config import read_config
 from mcore_trainer.errors import InputError, JobError
-from mcore_trainer.run import Run
 from mcore_trainer.run_folder import RunFolder
-from mcore_trainer.train import Job
-from mcore_trainer.workers.worker import Worker
 from support import layout_case
 from support.jobs import (
-    DEMO,
     ROOT,
     local_job,
     ranks_command,
@@ -36,75 +30,9 @@ from support.jobs import (
     user_environment,
     with_demo_tokenizer,
 )
+from support.runs import ACTOR, EXACT, SETTINGS, assert_same_end, cut, results, steps_in
 
-ACTOR = "actor_rollout_ref.actor"
-# Three steps to an epoch, and every kind of state that a run can have.
-SETTINGS = [
-    *("data.train_max_samples=26", "data.train_batch_size=8", "data.val_max_samples=8"),
-    *(f"{ACTOR}.{x}" for x in ("ppo_mini_batch_size=4", "shuffle=true", "optim.lr_warmup_steps=2")),
-    *(f"{ACTOR}.optim.lr_decay_style=cosine", "trainer.critic_warmup=2", "trainer.test_freq=2"),
-    *("algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.type=adaptive", "reward.num_workers=1"),
-    *("trainer.total_training_steps=5", "trainer.save_freq=1", "trainer.resume_mode=auto"),
-    "trainer.logger=[]",
-]
 OFFLOADS = "param", "grad", "optimizer"
-EXACT = {"atol": 0, "rtol": 0}
-
-
-class LocalWorkers(Worker):
-    size, report, busy = 1, {}, 0.0
-
-    def start(self, steps, shared):
-        pass
-
-    def memory(self):
-        return {}
-
-
-@pytest.fixture(scope="module")
-def run_in(demo):
-    def run_in(folder, *overrides):
-        settings = [*demo, *SETTINGS, *overrides, f"trainer.default_local_dir={folder}"]
-        job = Job(read_config(DEMO / "config.yaml", settings))
-        with closing(job.rewards), job.folder.claim() as lock:
-            Run(job, lock).attempt(LocalWorkers(job.config, job.steps))
-        return folder
-
-    return run_in
-
-
-@pytest.fixture(scope="module")
-def unbroken(run_in, tmp_path_factory):
-    return run_in(tmp_path_factory.mktemp("unbroken"))
-
-
-@pytest.fixture
-def cut_at(unbroken, tmp_path):
-    """A copy of the run as a kill would leave it: the logs are ahead, and a save is unfinished."""
-
-    def cut_at(step, source=unbroken):
-        folder = shutil.copytree(source, tmp_path / "cut")
-        (folder / "latest_checkpointed_iteration.txt").write_text(str(step))
-        (folder / f"global_step_{step + 1}").rename(folder / ".unfinished-0")
-        for later in range(step + 2, 6):
-            shutil.rmtree(folder / f"global_step_{later}")
-        return folder
-
-    return cut_at
-
-
-def results(folder):
-    timed = ("timing_s/", "perf/")
-    return [{k: v for k, v in x.items() if not k.startswith(timed)} for x in read_metrics(folder)]
-
-
-def steps_in(folder):
-    return sorted(int(x.name.rpartition("_")[2]) for x in folder.glob("global_step_*"))
-
-
-def assert_same_end(folder, expected, step=5):
-    assert_close(*(state_of(x / f"global_step_{step}") for x in (folder, expected)), **EXACT)
-    assert results(folder) == results(expected)
 
 
 @pytest.mark.parametrize("step", [1, 3, 4], ids=["in warm-up", "epoch's end", "mid-epoch"])
@@ -116,13 +44,13 @@ def test_a_resumed_run_ends_as_the_unbroken_one(step, unbroken, cut_at, run_in):
 
 @pytest.mark.mcore
 @pytest.mark.parametrize("kind", ["bfloat16", "lora"])
-def test_master_weights_and_adapters_resume(kind, run_in, cut_at, demo, checkpoint, tmp_path):
+def test_master_weights_and_adapters_resume(kind, run_in, demo, checkpoint, tmp_path):
     model = with_demo_tokenizer(checkpoint("qwen3_moe"), demo, tmp_path / "model")
     settings = [f"actor_rollout_ref.model.path={model}", f"{ACTOR}.megatron.dtype=bfloat16"]
     settings += [f"actor_rollout_ref.model.lora_rank={2 * (kind == 'lora')}"]
     settings += [f"{x}.megatron.{y}_offload=true" for x in (ACTOR, "critic") for y in OFFLOADS]
     whole = run_in(tmp_path / "whole", *settings)
-    assert_same_end(run_in(cut_at(3, whole), *settings), whole)
+    assert_same_end(run_in(cut(whole, tmp_path / "cut", 3), *settings), whole)
 
 
 def test_offloaded_tensors_leave_the_device_and_change_nothing(demo):
@@ -210,14 +138,13 @@ def test_a_checkpoint_that_does_not_fit_is_refused(change, message, cut_at, run_
         )
 
 
-def test_other_formats(cut_at, run_in, tmp_path):
+@pytest.mark.parametrize(("number", "message"), [(1, "has format 1"), (4, "has format 4; upgrade")])
+def test_other_formats_are_refused(number, message, cut_at, run_in, tmp_path, capsys):
     manifest = (folder := cut_at(1)) / "global_step_1/checkpoint.json"
-    manifest.write_text('{"format": 1, "step": 1}')
-    assert main(["export", str(folder), str(tmp_path / "out")]) == 0
-    with pytest.raises(InputError, match="holds only the actor's weights"):
-        run_in(folder)
-    manifest.write_text('{"format": 3, "new": 1}')
-    with pytest.raises(InputError, match="has format 3; upgrade"):
+    manifest.write_text(json.dumps({"format": number, "step": 1}))
+    assert main(["export", str(folder), str(tmp_path / "out")]) == 2
+    assert message in capsys.readouterr().err
+    with pytest.raises(InputError, match=message):
         run_in(folder)
 
 

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from .console import lossy_console
 from .errors import InputError, JobError
-from .signals import Interrupted
+from .signals import Interrupted, interruptible
 
 logger = logging.getLogger("mcore_trainer")
 _GC_THRESHOLD = 100_000  # At the usual 700, collections slow the imports.
@@ -41,10 +42,11 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from .run_folder import find_checkpoint
+    from .export import export
+    from .run_folder import absolute, find_checkpoint
 
     checkpoint = find_checkpoint(args.run_dir)
-    checkpoint.export(args.out_dir.expanduser().absolute(), quantize=not args.full_precision)
+    export(checkpoint, absolute(args.out_dir), fp8=args.fp8)
     logger.info("Exported %s to %s", checkpoint.path, args.out_dir)
 
 
@@ -64,8 +66,10 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a run's actor in transformers' format")
     export.add_argument("run_dir", type=Path, help="a run's folder, or one global_step_N in it")
     export.add_argument("out_dir", type=Path, help="a new or empty folder")
-    export.add_argument(
-        "--full-precision", action="store_true", help="do not round an FP8 model back to FP8"
+    precision = export.add_mutually_exclusive_group()
+    precision.add_argument("--full-precision", action="store_true", help="the default")
+    precision.add_argument(
+        "--fp8", action="store_true", help="round an FP8 model back to FP8, losing small updates"
     )
     export.set_defaults(run=_export)
     return parser
@@ -78,6 +82,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         args.settings += rest
+    with lossy_console():
+        return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
     logger.addHandler(handler := logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False  # mcore and Ray may give the root logger handlers of their own.
@@ -86,14 +95,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(
                 f"{missing[0]} is missing; install mcore-compat with its trainer extra."
             )
-        args.run(args)
+        with interruptible():
+            args.run(args)
     except (InputError, JobError, OSError) as error:
         print(f"mcore-trainer: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except Interrupted as interruption:
         return interruption.exit_code
-    except KeyboardInterrupt:
-        return 130
     finally:
         logger.removeHandler(handler)
         logger.propagate = True

@@ -1,21 +1,21 @@
-"""Where a job starts, and where it starts again after a worker has died."""
+"""Starts a job's workers, and starts new ones after a worker has died."""
 
 from __future__ import annotations
 
 import logging
-import zlib
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .checkpoint import Checkpoint, Progress
-from .config.reading import flatten
+from . import resume
+from .changes import report_changes, settings_of
+from .checkpoint import Progress
+from .checksums import in_threads
+from .epochs import Position, last_step
 from .errors import WorkerDied
 from .loggers import last_logged_step
 from .loop import Loop
-from .run_folder import find_checkpoint
 from .signals import StopRequest
 
 if TYPE_CHECKING:
@@ -31,19 +31,17 @@ class Run:
 
     def __init__(self, job: Job, shared: Path) -> None:
         self._job, self._shared, self._trainer = job, shared, job.config.trainer
-        self._settings = _settings(job)
         self._stop = StopRequest()
         self._begun = False
-        self.start: Checkpoint | None = None
-        """Where new workers take the run up."""
-        if self._trainer.resume_mode == "resume_path":
-            self.start = find_checkpoint(str(self._trainer.resume_from_path))
-        elif self._trainer.resume_mode == "auto":
-            self.start = job.folder.newest()
+        self.start, self._origin = resume.choose_start(self._trainer, job.folder)
+        """New workers take the run up at `start`."""
         self._weights_only = self._trainer.resume_weights_only
-        if self.start:
-            self.start.check_resumable()
-            _report_changes(self.start.progress.settings, self._settings)
+        done = self._progress
+        position = Position(done.epoch, done.prompts_taken)
+        self.steps = last_step(len(job.prompts), job.config, done.step, position)
+        self._settings = settings_of(job, self.steps)
+        report_changes(done.settings, self._settings)
+        job.folder.protect(_inputs(job), done.step, self.steps)
 
     @property
     def _progress(self) -> Progress:
@@ -51,7 +49,13 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return min(self._progress.step, last_logged_step(self._job.folder.path)) >= self._job.steps
+        """A finished run of another model is refused, since the user would take it for theirs."""
+        config, logged = self._job.config, last_logged_step(self._job.folder.path)
+        if not self.start or min(self._progress.step, logged) < self.steps:
+            return False
+        bases = resume.base_models(config, in_threads)
+        resume.check_base_models(self.start, config, bases, in_threads)
+        return True
 
     def finish(self, cluster: Cluster) -> None:
         from .workers.group import WorkerGroup
@@ -64,7 +68,7 @@ class Run:
                 with closing(WorkerGroup(cluster, plan, config)) as workers:
                     return self.attempt(workers)
             except WorkerDied as error:
-                self._stop.raise_if_made()  # The workers got the signal too.
+                self._stop.raise_if_made()  # The workers may have been killed on purpose.
                 newest = self._job.folder.newest() if self._begun else None
                 if newest and newest.progress.step > self._progress.step:
                     self.start, self._weights_only, restarts = newest, False, 0
@@ -76,33 +80,32 @@ class Run:
                 logger.error("A worker died; restart %d of %d. %s", restarts, limit, error)
 
     def attempt(self, workers: WorkerGroup) -> None:
-        job = self._job
-        workers.start(job.steps, self._shared)
+        job, config = self._job, self._job.config
+        workers.start(self.steps, self._shared)
+        bases = resume.base_models(config, workers.map)
         if self.start:
+            resume.check_base_models(self.start, config, bases, workers.map)
+            resume.check_files(self.start, config, workers.map, weights_only=self._weights_only)
             workers.load(self.start.path, self._weights_only)
             what = "the weights, with a new optimizer," if self._weights_only else "the run"
             logger.warning("Resumed %s from %s", what, self.start.path)
         if not self._begun:  # Only now, so that a job that cannot start changes no file.
-            job.folder.begin(job.config, workers.report, self.start)
+            job.folder.begin(config, workers.report, self.start)
             self._begun = True
-        Loop(job, workers, replace(self._progress, settings=self._settings), self._stop).run()
+        start = replace(
+            self._progress, settings=self._settings, base_models=bases, origin=self._origin
+        )
+        Loop(job, workers, start, self.steps, self._stop).run()
 
 
-def _settings(job: Job) -> dict[str, Any]:
-    """What decides the course of a run. Arguments of the reward function may be secret."""
-    left_out: Any = {"trainer": True, "reward": {"custom_reward_function": {"reward_kwargs"}}}
-    digest = 0
-    for prompt in job.prompts:
-        digest = zlib.crc32(prompt.ids, digest)
-    settings = dict(flatten("", job.config.model_dump(mode="json", exclude=left_out)))
-    return settings | {
-        "trainer.critic_warmup": job.config.trainer.critic_warmup,
-        "the steps that the learning rate's schedule spans": job.steps,
-        "the prompts' checksum": digest,
+def _inputs(job: Job) -> dict[str, list[str]]:
+    """The files and folders that the job reads, by their keys."""
+    config = job.config
+    single = {resume.MODEL_KEYS[role]: x for role, x in resume.model_paths(config).items()} | {
+        "trainer.resume_from_path": config.trainer.resume_from_path,
+        "reward.custom_reward_function.path": config.reward.custom_reward_function.path,
     }
-
-
-def _report_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changes = [f"{k}: {before[k]} -> {v}" for k, v in now.items() if before.get(k, v) != v]
-    if changes:
-        logger.warning("Changed since the checkpoint:\n  %s", "\n  ".join(changes))
+    return {key: [path] for key, path in single.items() if path} | {
+        "data.train_files": config.data.train_files,
+        "data.val_files": config.data.val_files or [],
+    }

@@ -5,9 +5,10 @@ from __future__ import annotations
 import fcntl
 import json
 import logging
+import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from .checkpoint import Checkpoint, Progress
+from .checkpoint import Checkpoint
 from .config import Config
 from .disk import flush
 from .errors import InputError, JobError, reading
@@ -29,11 +30,18 @@ _WORKERS = "workers.json"
 _LATEST = "latest_checkpointed_iteration.txt"
 _STEP = "global_step_"
 _UNFINISHED = ".unfinished-"
+_ROLLING = "rolling"
+
+
+def absolute(path: str | Path) -> Path:
+    """As in a shell, a `~name` that is no user's stays as it is."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = absolute(path)
+        self._inputs: set[Path] = set()
 
     @contextmanager
     def claim(self) -> Iterator[Path]:
@@ -55,6 +63,9 @@ class RunFolder:
                 logger.warning("Cannot lock %s against other jobs: %s", self.path, error)
             yield lock_path
 
+    def place_of(self, step: int) -> Path:
+        return self.path / f"{_STEP}{step}"
+
     def newest(self) -> Checkpoint | None:
         if not (pointer := self.path / _LATEST).is_file():
             return None
@@ -67,50 +78,85 @@ class RunFolder:
             )
         return Checkpoint(steps[step])
 
+    def protect(self, inputs: Mapping[str, Sequence[str]], start: int, last: int) -> None:
+        """Never move or delete a checkpoint that the job reads. `inputs` has paths by key."""
+        steps = {path: step for step, path in self._steps().items()}
+        for folder in self.path.glob(f"{_STEP}*"):
+            for key, paths in inputs.items():
+                if any(_holds(folder, absolute(path)) for path in paths):
+                    self._inputs.add(folder)
+                    if start < steps.get(folder, 0) <= last:
+                        raise InputError(
+                            f"{key} lies in {folder}, where this job may save its own step "
+                            f"{steps[folder]}. Choose another trainer.default_local_dir."
+                        )
+
     def begin(self, config: Config, report: dict[str, Any], start: Checkpoint | None) -> None:
         """Record the config and the workers' versions, and move aside what would be overwritten."""
-        if start and start.path.parent.resolve() == self.path.resolve():
-            earlier = [path for step, path in self._steps().items() if step > start.progress.step]
-            self._point_to(start.progress.step)
-            copied = [*self.path.glob(METRICS)]
+        if start and (own := self._entry_of(start)):
+            step = start.progress.step
+            later = [path for x, path in self._steps().items() if x >= step and path != own]
+            self._move_aside(later, copied=[*self.path.glob(METRICS)])
+            if not (named := self.place_of(step)).exists():
+                named.symlink_to(own.name)  # The pointer can only name a step.
+            self._point_to(step)
         else:
             names = (_LATEST, METRICS, TENSORBOARD, _CONFIG, _WORKERS, f"{_STEP}*")
-            earlier, copied = [path for name in names for path in self.path.glob(name)], []
-        if earlier:
-            aside = next(p for n in count(1) if not (p := self.path / f"earlier_{n}").exists())
-            aside.mkdir()
-            for path in earlier:
-                path.rename(aside / path.name)
-            for path in copied:
-                shutil.copy(path, aside)
-            logger.warning("Moved the files of an earlier run to %s.", aside)
-        resolved = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+            self._move_aside([path for name in names for path in self.path.glob(name)], copied=[])
+        resolved = yaml.safe_dump(config.recorded(), sort_keys=False)
         (self.path / _CONFIG).write_text(resolved)
         (self.path / _WORKERS).write_text(json.dumps(report, indent=2))
 
     @contextmanager
-    def saving(self, progress: Progress, keep: int | None) -> Iterator[Path]:
-        """The block fills a folder. Only when that is whole does it count, and do older ones go."""
+    def saving(self, step: int) -> Iterator[Path]:
+        """The block fills a folder, which counts as a checkpoint only when it is whole."""
         self._sweep()
         staging = self.path / f"{_UNFINISHED}{secrets.token_hex(4)}"
         try:
-            staging.mkdir()
+            staging.mkdir(parents=True)
             yield staging
-            progress.write(staging)
             for path in (*staging.rglob("*"), staging):
                 flush(path)
-            self._discard(self._steps().get(progress.step))  # Whole, but never pointed to.
-            staging.rename(self.path / f"{_STEP}{progress.step}")
-            self._point_to(progress.step)
-            for old in list(self._steps().values())[:-keep] if keep else ():
-                self._discard(old)
+            self._discard(self._steps().get(step))  # It is whole, but was never pointed to.
+            staging.rename(self.place_of(step))
+            self._point_to(step)
         except OSError as error:
             raise JobError(
-                f"Could not save step {progress.step} in {self.path}: {error}\n"
+                f"Could not save step {step} in {self.path}: {error}\n"
                 "The earlier checkpoints are intact."
             ) from error
         finally:
             self._sweep()
+
+    def mark_rolling(self, checkpoint: Path) -> None:
+        note = "The next checkpoint replaces this one. Delete this file to keep it.\n"
+        (checkpoint / _ROLLING).write_text(note)
+
+    def prune(self, keep: int | None) -> None:
+        """Leave the `keep` newest checkpoints, and a rolling one if it is the newest of all."""
+        paths = [x for x in self._steps().values() if x not in self._inputs]
+        lasting = [x for x in paths if not (x / _ROLLING).exists()]
+        try:
+            for path in set(paths[:-1]) - set(lasting[-keep:] if keep else lasting):
+                self._discard(path)
+        except OSError as error:
+            logger.warning("Could not remove an old checkpoint: %s", error)
+        self._sweep()
+
+    def _entry_of(self, checkpoint: Checkpoint) -> Path | None:
+        """The entry of this folder that is the checkpoint, by a link or under any name."""
+        entries = [self.place_of(checkpoint.progress.step), *self.path.iterdir()]
+        return next((x for x in entries if x.resolve() == checkpoint.path.resolve()), None)
+
+    def _move_aside(self, paths: Sequence[Path], copied: Sequence[Path]) -> None:
+        if paths := [x for x in paths if x not in self._inputs]:
+            aside = next(p for n in count(1) if not (p := self.path / f"earlier_{n}").exists())
+            aside.mkdir()
+            for path in paths:
+                path.rename(aside / path.name)
+            for path in copied:
+                shutil.copy(path, aside)
+            logger.warning("Moved the files of an earlier run to %s.", aside)
 
     def _steps(self) -> dict[int, Path]:
         """The checkpoints, oldest first."""
@@ -131,7 +177,16 @@ class RunFolder:
 
     def _sweep(self) -> None:
         for path in self.path.glob(f"{_UNFINISHED}*"):
-            shutil.rmtree(path, ignore_errors=True)
+            if path.is_symlink():  # What a link leads to is the user's.
+                path.unlink()
+            else:
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _holds(folder: Path, path: Path) -> bool:
+    """Whether the path lies in the folder, or has links that lead there."""
+    reached = [*path.parents, path, *(path.iterdir() if path.is_dir() else ())]
+    return any(x.resolve().is_relative_to(folder.resolve()) for x in reached)
 
 
 def find_checkpoint(path: str | Path) -> Checkpoint:

@@ -6,22 +6,24 @@ release of mcore leaves a trace in the files.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
+from pydantic import BaseModel, NonNegativeInt
 
 import mcore_compat
+from mcore_compat.collectives import from_each
 from mcore_compat.optimizer import Optimizer, Slot
 
-from ..errors import InputError, reading
+from ..errors import InputError, JobError, reading
 from ..models.files import MISSING, Reader, together
 from ..models.model import Model
 from ..models.shards import Outline, Shard
 from ..models.source import weight_files
 from ..models.transfer import read_shards, write_shards
+from ..resume import WEIGHTS_ONLY
 
 _FOLDERS = {
     "weight": "weights",
@@ -31,15 +33,22 @@ _FOLDERS = {
 _COUNTS = "counts.json"
 
 
+class _Counts(BaseModel):
+    updates: NonNegativeInt
+    schedule: NonNegativeInt
+
+
 def save_state(model: Model, optimizer: Optimizer, folder: Path) -> None:
+    if any(from_each(optimizer.is_torn, mcore_compat.process_groups().world)):
+        raise JobError("An optimizer step broke off half-way, so the weights cannot be saved.")
     slots, shards = optimizer.slots(), model.trained_shards()
     for kind, name in _FOLDERS.items():
         values = partial(_held, slots, kind)
         write_shards(model, shards, values, folder / name, dtype=torch.float32)
     with together():
         if mcore_compat.process_groups().world.rank() == 0:
-            counts = {"updates": optimizer.updates, "schedule": optimizer.schedule.num_steps}
-            (folder / _COUNTS).write_text(json.dumps(counts))
+            counts = _Counts(updates=optimizer.updates, schedule=optimizer.schedule.num_steps)
+            (folder / _COUNTS).write_text(counts.model_dump_json())
 
 
 def _held(slots: dict[torch.Tensor, Slot], kind: str, shard: Shard) -> torch.Tensor | None:
@@ -64,9 +73,9 @@ def load_state(model: Model, optimizer: Optimizer, folder: Path, *, weights_only
         except InputError as error:
             raise InputError(f"Cannot resume. {error} {_way_out(kind)}") from error
     with reading(folder / _COUNTS):
-        counts = json.loads((folder / _COUNTS).read_text())
-    optimizer.restart_at(updates=0 if weights_only else counts["updates"])
-    optimizer.advance_schedule(counts["schedule"])
+        counts = _Counts.model_validate_json((folder / _COUNTS).read_bytes())
+    optimizer.restart_at(updates=0 if weights_only else counts.updates)
+    optimizer.advance_schedule(counts.schedule)
 
 
 def _read(model: Model, folder: Path) -> Iterator[tuple[Shard, torch.Tensor]]:
@@ -83,9 +92,7 @@ def _read(model: Model, folder: Path) -> Iterator[tuple[Shard, torch.Tensor]]:
 
 def _way_out(kind: str) -> str:
     if kind != "weight":
-        return (
-            "To go on from the weights with a new optimizer, set trainer.resume_weights_only=true."
-        )
+        return WEIGHTS_ONLY
     return (
         "To start a new run from the actor's weights only, export the checkpoint, and give that as "
         "actor_rollout_ref.model.path with another trainer.default_local_dir."

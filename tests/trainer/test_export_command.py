@@ -53,12 +53,11 @@ def test_a_read_only_run_exports_into_any_empty_folder(target, cut_at, tmp_path,
 
 
 def test_format_2_exports_for_old_and_new_readers(tmp_path):
-    assert export(STORED / "run", out := tmp_path / "out") == 0
+    out = tmp_path / "out"
+    assert export(STORED / "run", out) == 0
     assert_close(tensors_of(out), tensors_of(STORED / "run/global_step_2/actor/weights"), **EXACT)
-    loaded, source = (
-        AutoModelForCausalLM.from_pretrained(out),
-        AutoConfig.from_pretrained(STORED / "model"),
-    )
+    loaded = AutoModelForCausalLM.from_pretrained(out)
+    source = AutoConfig.from_pretrained(STORED / "model")
     assert source.rope_parameters.items() <= loaded.config.rope_parameters.items()
     config = json.loads((out / "config.json").read_text())  # transformers 4 reads these keys.
     assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (1e6, 2.0)
@@ -71,11 +70,12 @@ def test_a_run_from_fp8_keeps_its_updates_unless_told(run_in, demo, checkpoint, 
     run = run_in(tmp_path / "run", *settings, "trainer.total_training_steps=3")
     trained = tensors_of(run / "global_step_3/actor/weights")
     for flags in ([], ["--full-precision"]):
-        assert export(*flags, run, out := tmp_path / f"out{len(flags)}") == 0
+        out = tmp_path / f"out{len(flags)}"
+        assert export(*flags, run, out) == 0
         assert_close(tensors_of(out), trained, **EXACT)
         assert "quantization_config" not in json.loads((out / "config.json").read_text())
-    assert export("--fp8", run, tmp_path / "fp8") == 0
-    dtypes = [{k: v.dtype for k, v in tensors_of(x).items()} for x in (tmp_path / "fp8", source)]
+    assert export("--fp8", run, tmp_path / "low") == 0
+    dtypes = [{k: v.dtype for k, v in tensors_of(x).items()} for x in (tmp_path / "low", source)]
     assert dtypes[0] == dtypes[1]
     assert export("--fp8", STORED / "run", tmp_path / "plain") == 2
     assert "--fp8 needs a run from an FP8 model" in capsys.readouterr().err

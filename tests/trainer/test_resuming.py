@@ -112,7 +112,7 @@ def test_changed_truths_reward_code_and_arguments_are_listed_without_secrets(
 
 def test_a_path_alone_resumes_or_is_refused(unbroken, run_in, cut_at, tmp_path):
     path = f"trainer.resume_from_path={unbroken}/global_step_4"
-    assert results(run_in(tmp_path / "new", path)) == results(unbroken)[-1:]
+    assert results(run_in(tmp_path / "new", path)) == results(unbroken)[4:]
     with pytest.raises(InputError, match="resume_mode is disable"):
         run_in(tmp_path / "other", path, "trainer.resume_mode=disable")
     with pytest.raises(InputError, match=r"could resume from .*global_step_2 or from"):

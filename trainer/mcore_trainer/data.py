@@ -9,14 +9,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 
 from .config.schema import Data
+from .data_files import data_files
 from .errors import InputError
-from .rows import read_rows
+from .messages import Chat, chat_or_text
+from .rows import json_value, read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -48,36 +50,55 @@ def _at(origin: str) -> Iterator[None]:
         raise InputError(f"{origin}: {str(error).rstrip('.')}.") from error
 
 
-def _field(row: dict[str, Any], *keys: str) -> Any:
-    value: Any = row
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    if value is None or value != value:  # pandas writes NaN for a gap.
-        raise InputError(f"{'.'.join(keys)} is missing (columns: {', '.join(row)})")
+def _optional(row: dict[str, Any], column: str) -> Any:
+    """None for a gap, for which pandas writes NaN."""
+    value = row.get(column)
+    return value if value == value else None
+
+
+def _nested(row: dict[str, Any], column: str) -> Any:
+    """For a column of mappings or lists, which people store as JSON where their shapes vary."""
+    value = _optional(row, column)
+    return json_value(value) if isinstance(value, str) else value
+
+
+def _required(value: Any, name: str, row: dict[str, Any]) -> Any:
+    if value is None:
+        raise InputError(f"{name} is missing (columns: {', '.join(row)})")
     return value
 
 
+def _field(row: dict[str, Any], column: str) -> Any:
+    return _required(_optional(row, column), column, row)
+
+
+def _ground_truth(row: dict[str, Any]) -> Any:
+    section = _nested(row, "reward_model")
+    truth = _optional(section, "ground_truth") if isinstance(section, dict) else None
+    return _required(truth, "reward_model.ground_truth", row)
+
+
 def _extra_info(row: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(extra_info := row.get("extra_info") or {}, dict):
+    if not isinstance(extra_info := _nested(row, "extra_info") or {}, dict):
         raise InputError("extra_info must be a mapping")
     return extra_info
 
 
 def _refuse_unsupported(row: dict[str, Any]) -> None:
     for column in ("images", "videos", "audios"):
-        if row.get(column):
+        if _nested(row, column):
             raise InputError(f"{column}: only text is supported")
     asks_for_tools = {
-        "tools": row.get("tools"),
-        "agent_name": row.get("agent_name") not in (None, "single_turn_agent"),
-        "extra_info.need_tools_kwargs": _extra_info(row).get("need_tools_kwargs"),
+        "tools": _nested(row, "tools"),
+        "agent_name": _optional(row, "agent_name") not in (None, "", "single_turn_agent"),
+        "extra_info.need_tools_kwargs": _optional(_extra_info(row), "need_tools_kwargs"),
     }
     for column, asks in asks_for_tools.items():
         if asks:
             raise InputError(f"{column}: multi-turn rollouts and tools are not supported")
 
 
-def _rendered(chat: list[dict[str, Any]], tokenizer: Any, config: Data) -> str:
+def _rendered(chat: Chat, tokenizer: Any, config: Data) -> str:
     text = tokenizer.apply_chat_template(
         chat, add_generation_prompt=True, tokenize=False, **config.apply_chat_template_kwargs
     )
@@ -89,43 +110,38 @@ def _rendered(chat: list[dict[str, Any]], tokenizer: Any, config: Data) -> str:
     return text
 
 
-def _text(row: dict[str, Any], tokenizer: Any, config: Data) -> str:
-    prompt = _field(row, config.prompt_key)
-    is_chat = isinstance(prompt, list) and all(
-        isinstance(message, dict) and isinstance(message.get(key), str)
-        for message in prompt
-        for key in ("role", "content")
-    )
-    if not is_chat and not isinstance(prompt, str):
-        raise InputError(f"{config.prompt_key} must be text or a list of {{role, content}} texts")
-    if not (any(message["content"] for message in prompt) if is_chat else prompt):
-        raise InputError(f"{config.prompt_key} is empty")
-    if is_chat:
-        prompt = _rendered(prompt, tokenizer, config)
-    if len(prompt.encode()) > MAX_PROMPT_BYTES:
+def _text(row: dict[str, Any], tokenizer: Any, config: Data) -> tuple[str, bool]:
+    """The prompt as the tokenizer gets it, and whether it was plain text."""
+    prompt = chat_or_text(_field(row, config.prompt_key), config.prompt_key)
+    text = prompt if isinstance(prompt, str) else _rendered(prompt, tokenizer, config)
+    if len(text.encode()) > MAX_PROMPT_BYTES:
         raise InputError(f"{config.prompt_key} is over the limit of {MAX_PROMPT_BYTES >> 20} MiB")
-    return prompt
+    return text, isinstance(prompt, str)
+
+
+def _encoded(texts: list[str], is_plain: bool, tokenizer: Any) -> list[list[int]]:
+    """A chat template brings its own special tokens, and plain text gets the tokenizer's."""
+    options = {"add_special_tokens": is_plain, "return_attention_mask": False, "verbose": False}
+    added, *encoded = tokenizer(["", *texts], **options)["input_ids"]
+    # A text that starts with the BOS token does not get a second one.
+    return [ids[1:] if added and ids[:2] == added[:1] * 2 else ids for ids in encoded]
 
 
 def _tokenised(
-    path: Path, tokenizer: Any, config: Data
+    entry: str, tokenizer: Any, config: Data
 ) -> Iterator[tuple[str, dict[str, Any], list[int]]]:
     """The tokenizer gets many rows at once, which it spreads over the cores."""
-    rows = read_rows(path)
+    rows = (row for path in data_files(entry) for row in read_rows(path))
     while chunk := list(islice(rows, _TOKENISED_AT_ONCE)):
-        # A chat template brings its own special tokens, and plain text gets the tokenizer's.
         texts: dict[bool, list[str]] = {False: [], True: []}
-        plain = [isinstance(row.get(config.prompt_key), str) for _, row in chunk]
-        for (origin, row), is_plain in zip(chunk, plain, strict=True):
+        plain = []
+        for origin, row in chunk:
             with _at(origin):
                 _refuse_unsupported(row)
-                texts[is_plain].append(_text(row, tokenizer, config))
-        options = {"return_attention_mask": False, "verbose": False}
-        tokens = {
-            is_plain: iter(tokenizer(group, add_special_tokens=is_plain, **options)["input_ids"])
-            for is_plain, group in texts.items()
-            if group
-        }
+                text, is_plain = _text(row, tokenizer, config)
+            texts[is_plain].append(text)
+            plain.append(is_plain)
+        tokens = {x: iter(_encoded(group, x, tokenizer)) for x, group in texts.items() if group}
         for (origin, row), is_plain in zip(chunk, plain, strict=True):
             yield origin, row, next(tokens[is_plain])
 
@@ -150,7 +166,7 @@ def _prompt(origin: str, row: dict[str, Any], tokens: list[int], config: Data) -
         return None
     with _at(origin):
         source = str(_field(row, config.reward_fn_key))
-        truth = _field(row, "reward_model", "ground_truth")
+        truth = _ground_truth(row)
         ids = array("i", _truncate(tokens, config))
         return Prompt(ids, source, truth, _extra_info(row), origin)
 
@@ -159,9 +175,7 @@ def read_prompts(files: Sequence[str], tokenizer: Any, config: Data) -> list[Pro
     """The usable rows of all files, in order."""
     prompts = []
     for file in files:
-        found = [
-            _prompt(*x, config) for x in _tokenised(Path(file).expanduser(), tokenizer, config)
-        ]
+        found = [_prompt(*x, config) for x in _tokenised(file, tokenizer, config)]
         if not found:
             raise InputError(f"{file} has no rows.")
         if not (kept := [prompt for prompt in found if prompt]):
@@ -172,6 +186,24 @@ def read_prompts(files: Sequence[str], tokenizer: Any, config: Data) -> list[Pro
             logger.warning("%s: left out %d over-long prompts.", file, len(found) - len(kept))
         prompts += kept
     return prompts
+
+
+def check_fit(prompts: Sequence[Prompt], tokenizer: Any, model: Any) -> None:
+    """Refuse a prompt that the model with this transformers config cannot read or answer."""
+    for prompt in prompts:
+        if (token := int(np.asarray(prompt.ids).max())) >= model.vocab_size:
+            raise InputError(
+                f"{prompt.origin}: the prompt has the token "
+                f"{tokenizer.convert_ids_to_tokens(token)!r} ({token}), but the model has "
+                f"embeddings for only {model.vocab_size} tokens."
+            )
+        if len(prompt.ids) >= model.max_position_embeddings:
+            raise InputError(
+                f"{prompt.origin}: the prompt has {len(prompt.ids)} tokens, which leaves no room "
+                f"for a response under the model's max_position_embeddings="
+                f"{model.max_position_embeddings}. Set data.max_prompt_length below that, with "
+                "data.filter_overlong_prompts or data.truncation."
+            )
 
 
 def at_most(limit: int, prompts: list[Prompt], config: Data, seed: int) -> list[Prompt]:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from .config import Config
-from .data import Prompt, at_most, read_prompts
-from .errors import InputError, reading
+from .data import Prompt, at_most, check_fit, read_prompts
+from .errors import InputError
 from .loggers import check_loggers
 from .models.source import Source
 from .rewards.pool import Rewards, check_sources
 from .run import Run
 from .run_folder import RunFolder
+from .tokenizer import load_tokenizer
 from .workers.cluster import may_import_ray, ray_cluster
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Job:
         check_loggers(config)
         config.ranks()
         source = Source.find(config.actor_rollout_ref.model.path, weights=False)
-        self.tokenizer = _tokenizer(source)
+        self.tokenizer = load_tokenizer(source)
         self.sources = {"actor": source}
         if config.has_critic:
             self.sources["critic"] = _critic_source(config, source, self.tokenizer)
@@ -49,7 +50,9 @@ class Job:
         config = self.config
         prompts = read_prompts(files, self.tokenizer, config.data)
         check_sources(config.reward, prompts)
-        return at_most(limit, prompts, config.data, config.data_seed)
+        prompts = at_most(limit, prompts, config.data, config.data_seed)
+        check_fit(prompts, self.tokenizer, self.sources["actor"].text)
+        return prompts
 
     def run(self) -> None:
         with closing(self.rewards), self.folder.claim() as lock:
@@ -62,22 +65,12 @@ class Job:
         logger.info("Finished. Metrics and the trained model are in %s", self.folder.path)
 
 
-def _tokenizer(source: Source) -> Any:
-    from transformers import AutoTokenizer
-
-    # With no files, transformers would quietly make a tokenizer with an empty vocabulary.
-    if not source.has_tokenizer:
-        raise InputError(f"{source.folder} has no tokenizer files.")
-    with reading(f"the tokenizer in {source.folder}"):
-        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-
-
 def _critic_source(config: Config, actor: Source, tokenizer: Any) -> Source:
     if config.critic.model.path in (None, config.actor_rollout_ref.model.path):
         return actor
     critic = Source.find(str(config.critic.model.path), weights=False)
     # Models of one family may each add special tokens of their own, so only clashes count.
-    theirs = _tokenizer(critic).get_vocab() if critic.has_tokenizer else {}
+    theirs = load_tokenizer(critic).get_vocab() if critic.has_tokenizer else {}
     ours = tokenizer.get_vocab()
     clash = any(theirs.get(token, id_) != id_ for token, id_ in ours.items())
     if clash or critic.text.vocab_size <= max(ours.values()):

@@ -48,6 +48,8 @@ def fold(files: Sequence[Path], record: Path = RECORD) -> list[str]:
     for file in files:
         if not (run := read_run([file])).on_gpu:
             raise SystemExit(f"{file} holds no results from a GPU. Nothing was recorded.")
+        if "commit" not in run.stack:
+            raise SystemExit(f"{file} names no commit: run the tests with TESTED_COMMIT set.")
         by_version.setdefault(str(run.version), []).append(run)
     fresh = {version: _trimmed(_combined(group)) for version, group in by_version.items()}
     runs = {version: asdict(run) for version, run in (load(record) | fresh).items()}

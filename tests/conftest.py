@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import time
 from functools import partial
 
@@ -33,6 +34,13 @@ def needs_gpu(item):
     return item.get_closest_marker("gpu") or item.get_closest_marker("te")
 
 
+def tested_commit():
+    """A copy of the tree without its history is told its commit in `TESTED_COMMIT`."""
+    describe = "git describe --always --dirty 2>/dev/null"
+    commit = os.environ.get("TESTED_COMMIT") or subprocess.getoutput(describe)
+    return {"commit": commit} if commit else {}
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu_only"):
         items[:] = [x for x in items if x.name == GPU_PPO_STEP] + [*filter(needs_gpu, items)]
@@ -57,7 +65,7 @@ def faults_file(request, record_testsuite_property, tmp_path_factory):
     from mcore_patches.check.stack import versions
     from support.needs import due_fixes
 
-    record_testsuite_property("stack", json.dumps(versions()))
+    record_testsuite_property("stack", json.dumps(versions() | (tested_commit() if ON_GPU else {})))
     record_testsuite_property("due", json.dumps(due_fixes(request.config.getoption("gpu_only"))))
     path = tmp_path_factory.mktemp("faults") / "shown"
     os.environ[FAULTS_VARIABLE] = str(path)

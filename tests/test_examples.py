@@ -62,7 +62,19 @@ def test_the_demo_learns(attention, seed, tmp_path):
 )
 def test_gsm8k_reward(response, expected):
     score = runpy.run_path(GSM8K / "reward.py")["compute_score"]
-    assert score("", response, "1,250", {}) == expected
+    result = score("", response, "1,250", {})
+    assert result["score"] == result["acc"] == expected
+
+
+def test_gsm8k_reward_pays_for_format_only_where_the_answer_is_right():
+    score = runpy.run_path(GSM8K / "reward.py")["compute_score"]
+    results = [score("", x, "7", {}, unmarked_score=0.8) for x in ("#### 7", "7", "#### 8", "####")]
+    assert [(x["score"], x["acc"], x["format"]) for x in results] == [
+        (1, 1, 1),
+        (0.8, 1, 0),
+        (0, 0, 1),
+        (0, 0, 0),
+    ]
 
 
 def test_gsm8k_preparation_and_config(tmp_path):
@@ -74,3 +86,4 @@ def test_gsm8k_preparation_and_config(tmp_path):
     assert row["reward_model"]["ground_truth"] == "8"
     assert row["prompt"][0]["content"].startswith(problem["question"])
     assert read_config(GSM8K / "config.yaml").has_reference
+    assert 7473 % read_config(GSM8K / "smollm2.yaml").data.train_batch_size == 0

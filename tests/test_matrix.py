@@ -46,9 +46,10 @@ def test_xfails(): pytest.xfail("known")
 def junit(tmp_path):
     (tmp_path / "test_masked_loss.py").write_text(SAMPLE)  # A name that one row matches whole.
 
-    def junit(device="CPU", version="0.21.0"):
+    def junit(device="CPU", version="0.21.0", commit="abc1234"):
         report = tmp_path / f"{device}-{version}.xml"
-        stack = json.dumps({"device": device, "megatron-core": version})
+        named = {"commit": commit} if commit else {}
+        stack = json.dumps({"device": device, "megatron-core": version, **named})
         command = [sys.executable, "-m", "pytest", f"--junit-xml={report}"]
         settings = {"STACK": stack, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
         subprocess.run(command, cwd=tmp_path, env=os.environ | settings, capture_output=True)
@@ -111,6 +112,8 @@ def test_the_record_takes_gpu_runs_only_and_keeps_other_releases(junit, tmp_path
     assert "0.21.0: no test showed the fault of gone" in gpu_record.fold([junit("H200")], record)
     with pytest.raises(SystemExit, match="no results from a GPU"):
         gpu_record.fold([junit()], record)
+    with pytest.raises(SystemExit, match="names no commit"):
+        gpu_record.fold([junit("H100", commit=None)], record)
     runs = gpu_record.load(record)
     assert {x.version: x.stack["device"] for x in runs.values()} == {
         "0.12.3": "H100",
@@ -118,7 +121,7 @@ def test_the_record_takes_gpu_runs_only_and_keeps_other_releases(junit, tmp_path
     }
     page = table.render({"0.12.3": run(), "0.13.1": run()}, runs)
     assert "| Fully masked micro-batch | **failed** | not run |" in page
-    assert "- 0.12.3: device H100." in page
+    assert "- 0.12.3: commit abc1234, device H100." in page
 
 
 def test_a_later_gpu_run_replaces_only_the_tests_that_it_ran():

@@ -43,9 +43,9 @@ def worker_of(model, *overrides):
     return Worker(read_config(None, [*settings, "reward.custom_reward_function.path=x"]), 10)
 
 
-def _dealt(worker, method, call):
+def dealt(worker, method, call, item_count):
     """The first share gets all but one of the items, so the ranks' loads differ."""
-    place, items = worker.places()[method], list(range(len(PROMPT_LENGTHS)))
+    place, items = worker.places()[method], list(range(item_count))
     places = from_each(place, world := mcore_compat.process_groups().world)
     count = sum(x.answers for x in places)
     shares = [items] if count == 1 else [items[:-1], items[-1:], *[[]] * (count - 2)]
@@ -58,8 +58,11 @@ def rollout(worker):
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(97, [n], generator=generator).tolist() for n in PROMPT_LENGTHS]
     greedy = Sampling(9, 0.0, stop_tokens=frozenset(range(0, 97, 9)))
-    _, made = _dealt(
-        worker, "generate", lambda rows: worker.generate([prompts[x] for x in rows], 1, greedy)
+    _, made = dealt(
+        worker,
+        "generate",
+        lambda rows: worker.generate([prompts[x] for x in rows], 1, greedy),
+        len(prompts),
     )
     batch = Batch.of(prompts, [x for share in made for x in share])
     for name in ("advantages", "returns", "values", "weights"):
@@ -72,7 +75,7 @@ def _on_shares(worker, method, batch, role):
     def call(rows):
         return getattr(worker, method)(batch.select(torch.tensor(rows).long()), role)
 
-    return _dealt(worker, method, call)
+    return dealt(worker, method, call, len(batch))
 
 
 def score(worker, batch, role):

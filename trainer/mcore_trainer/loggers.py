@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
+import logging
 import secrets
+import sys
+import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,14 +16,16 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from . import generations
+from . import generations, metrics_file
 from .config import Config
 from .errors import InputError
-from .generations import SHOWN, Generation, json_line
+from .generations import SHOWN, Generation
 from .metrics import Metrics
+from .metrics_file import STEP
 from .run_folder import METRICS, TENSORBOARD
 
-_STEP = "training/global_step"
+logger = logging.getLogger(__name__)
+
 _TABLE = "val/generations"
 _WANDB_ID = "wandb_run_id.txt"
 _ON_THE_BAR = {
@@ -49,23 +53,20 @@ class _Run:
     resumed_at: int | None
 
 
-def _rows(path: Path) -> Iterator[tuple[int, int]]:
-    """The step and the bytes of each whole row."""
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-        yield from ((json.loads(x)[_STEP], len(x)) for x in file if x.endswith(b"\n"))
-
-
 def last_logged_step(folder: Path) -> int:
-    return max((step for step, _ in _rows(folder / METRICS)), default=0)
+    return metrics_file.last_step(folder / METRICS)
 
 
 @contextmanager
 def _file(run: _Run) -> Iterator[_Sink]:
-    path = run.folder / METRICS
-    with path.open("a", encoding="utf-8", buffering=1) as file:
-        last = -1 if run.resumed_at is None else run.resumed_at
-        file.truncate(sum(size for step, size in _rows(path) if step <= last))
-        yield lambda _, metrics, __: print(json_line(metrics), end="", file=file)
+    file = metrics_file.Appender(run.folder / METRICS, run.resumed_at)
+    yield lambda _, metrics, __: file.append(metrics)
+    file.flush()
+
+
+class _Bar(tqdm):
+    # A failed write leaves tqdm's lock held, and the exit would wait for its monitor thread.
+    monitor_interval = 0
 
 
 @contextmanager
@@ -80,8 +81,8 @@ def _console(run: _Run) -> Iterator[_Sink]:
         bar.set_postfix(brief, refresh=False)
         bar.update(step - bar.n)
 
-    with tqdm(
-        total=run.total_steps, initial=run.resumed_at or 0, unit="step", mininterval=1
+    with _Bar(
+        total=run.total_steps, initial=run.resumed_at or 0, unit="step", mininterval=1, miniters=1
     ) as bar:
         yield log
 
@@ -113,19 +114,22 @@ def _wandb(run: _Run) -> Iterator[_Sink]:
         session.log({**metrics, **table})
 
     id_file, trainer = run.folder / _WANDB_ID, run.config.trainer
-    if run.resumed_at is None or not id_file.is_file():
+    if run.resumed_at is None or not (id_file.is_file() and id_file.read_text().strip()):
         id_file.write_text(secrets.token_hex(8))
-    may_hold_secrets = {"reward": {"custom_reward_function": {"reward_kwargs"}}}
     with ExitStack() as stack:
+        # W&B records the command line, and has no setting against that alone.
+        stack.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = sys.argv[:1]
         stack.callback(wandb.teardown)  # Ends its helper process.
         try:
             session = wandb.init(
                 project=trainer.project_name,
                 name=trainer.experiment_name,
-                id=id_file.read_text(),
+                id=id_file.read_text().strip(),
                 resume="allow",
                 dir=run.folder,
-                config=run.config.model_dump(mode="json", exclude=may_hold_secrets),
+                config=run.config.recorded(),
+                save_code=False,  # It includes git's diff, where a config file may hold a key.
             )
         except wandb.Error as error:
             raise InputError(
@@ -134,7 +138,7 @@ def _wandb(run: _Run) -> Iterator[_Sink]:
             ) from error
         stack.enter_context(session)
         # W&B's own counter cannot go back, so it would drop the steps that a resumed run repeats.
-        session.define_metric("*", step_metric=_STEP)
+        session.define_metric("*", step_metric=STEP)
         yield log
 
 
@@ -147,14 +151,55 @@ def check_loggers(config: Config) -> None:
             raise InputError(f"trainer.logger: {package} is not installed.")
 
 
-def _dump_folder(config: Config, key: str) -> Path | None:
-    if (place := getattr(config.trainer, key)) is None:
-        return None
+class _Failures:
+    """Reports the first failure of each log, and lets none end the job."""
+
+    def __init__(self) -> None:
+        self._reported: set[str] = set()
+
+    @contextmanager
+    def of(self, name: str, *, refusable: bool = False) -> Iterator[None]:
+        """With `refusable`, an `InputError` passes: a new run has nothing to lose yet."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # W&B exits if its helper process has died.
+            if refusable and isinstance(error, InputError):
+                raise
+            if name not in self._reported:
+                self._reported.add(name)
+                logger.warning(
+                    "Could not write %s, and training goes on. Further failures of it are not "
+                    "reported. %s: %s",
+                    name,
+                    type(error).__name__,
+                    error,
+                )
+
+    def closing(self, name: str, manager: AbstractContextManager[Any]) -> Callable[..., None]:
+        def close(*raised: Any) -> None:
+            with self.of(name):
+                manager.__exit__(*raised)
+
+        return close
+
+
+def _dump_places(config: Config) -> dict[str, tuple[Path, str]]:
+    """For each kind of dump that is wanted, its folder and the end of its files' names."""
+    places = {x: getattr(config.trainer, f"{x}_data_dir") for x in ("rollout", "validation")}
+    folders = {kind: Path(x).expanduser().resolve() for kind, x in places.items() if x}
+    shared = len(set(folders.values())) < len(folders)
+    return {
+        kind: (folder, f".{kind}.jsonl" if shared and kind == "validation" else ".jsonl")
+        for kind, folder in folders.items()
+    }
+
+
+def _make_dump_folder(kind: str, folder: Path) -> None:
     try:
-        (folder := Path(place).expanduser()).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise InputError(f"trainer.{key}: {error}") from error
-    return folder
+        raise InputError(f"trainer.{kind}_data_dir: {error}") from error
 
 
 @contextmanager
@@ -162,21 +207,31 @@ def open_loggers(
     folder: Path, config: Config, total_steps: int, resumed_at: int | None = None
 ) -> Iterator[Log]:
     """With `resumed_at`, the logs go on after that step, and drop what they hold beyond it."""
-    run = _Run(folder, config, total_steps, resumed_at)
-    dumps = {kind: _dump_folder(config, f"{kind}_data_dir") for kind in ("rollout", "validation")}
+    run, is_new = _Run(folder, config, total_steps, resumed_at), resumed_at is None
+    failures, dumps = _Failures(), _dump_places(config)
+    sinks: dict[str, _Sink] = {}
 
     def log(
         step: int, metrics: Metrics, made: Mapping[str, Sequence[Generation]] | None = None
     ) -> None:
         made = made or {}
-        for kind, rows in made.items():
-            if dump := dumps[kind]:
-                generations.write(dump, step, rows)
         shown = generations.choose(made.get("validation", []), config.trainer.log_val_generations)
-        for sink in sinks:
-            sink(step, {_STEP: step, **metrics}, shown)
+        for name, sink in sinks.items():
+            with failures.of(name):
+                sink(step, {STEP: step, **metrics}, shown)
+        for kind, (place, ending) in dumps.items():
+            if kind in made:
+                with failures.of(f"the {kind} dump"):
+                    generations.write(place / f"{step}{ending}", step, made[kind])
 
+    for kind, (place, _) in dumps.items():
+        with failures.of(f"the {kind} dump", refusable=is_new):
+            _make_dump_folder(kind, place)
     with ExitStack() as stack:
-        chosen = {"file", *config.trainer.logger}
-        sinks = [stack.enter_context(x(run)) for name, x in _BACKENDS.items() if name in chosen]
+        for key, backend in _BACKENDS.items():
+            if key in ("file", *config.trainer.logger):
+                name, manager = METRICS if key == "file" else f"the {key} log", backend(run)
+                with failures.of(name, refusable=is_new):
+                    sinks[name] = manager.__enter__()
+                    stack.push(failures.closing(name, manager))
         yield log

@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from statistics import fmean
 
 import torch
 
@@ -30,12 +29,12 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
 
 
 def means(rows: Sequence[Metrics]) -> Metrics:
-    """The mean under each name, over the rows that have it."""
+    """The mean under each name, over the rows that have it. `fmean` raises on inf and -inf."""
     columns = defaultdict(list)
     for row in rows:
         for name, value in row.items():
             columns[name].append(value)
-    return {name: fmean(values) for name, values in columns.items()}
+    return {name: sum(values) / len(values) for name, values in columns.items()}
 
 
 def batch_metrics(batch: Batch, data: Data) -> Metrics:
@@ -62,7 +61,7 @@ def batch_metrics(batch: Batch, data: Data) -> Metrics:
     }
     if "entropy" in fields:  # Bypass mode has no scoring pass.
         metrics |= {"actor/entropy": fields["entropy"].mean(), **_gap_metrics(batch)}
-    if "values" in estimates:
+    if len(estimates.get("values", ())) > 1:
         unexplained = (estimates["returns"] - estimates["values"]).var()
         metrics["critic/vf_explained_var"] = 1 - unexplained / (estimates["returns"].var() + 1e-5)
     return {name: float(value) for name, value in metrics.items()}

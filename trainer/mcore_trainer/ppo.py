@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .alerts import Alerts
 from .algorithms.advantages import at_last_token, continuing, gae, gae_of_kept, grpo, sample_sums
 from .algorithms.correction import correct
 from .algorithms.kl import kl_estimate, next_kl_coefficient
@@ -44,6 +45,8 @@ class PPO:
         self._workers = workers
         self._rewards = rewards
         self._tokenizer = tokenizer
+        self._stop_tokens = stop_tokens
+        self._alerts = Alerts(config, tokenizer, stop_tokens)
         rollout = config.rollout
         self._sampling = Sampling(
             config.data.max_response_length,
@@ -68,7 +71,7 @@ class PPO:
         return taken
 
     def step(self, number: int, prompts: Sequence[Prompt]) -> Metrics:
-        """Steps are numbered from 1."""
+        """Steps are numbered from 1. Whatever can refuse a step comes before its first update."""
         config, workers, n = self._config, self._workers, self._config.rollout.n
         metrics: Metrics = {}
         correction = config.algorithm.rollout_correction
@@ -82,6 +85,7 @@ class PPO:
             results = self._score(samples, completions, "rollout")
             scores = torch.tensor([x["reward"] for x in results])
             fields["scores"] = fields["rewards"] = at_last_token(scores, batch.response_lengths)
+            self._alerts.check_rewards(number, scores)
         if correction.bypass_mode:
             fields["old_log_probs"] = fields["rollout_log_probs"]
         elif not (updates_actor and self._update_gives_old_log_probs):
@@ -103,6 +107,7 @@ class PPO:
             if correction.compares:
                 gap = fields["old_log_probs"] - fields["rollout_log_probs"]
                 fields |= correct(gap, batch.response_lengths, correction)
+                self._alerts.check_rejection(number, fields.get("kept"))
             fields["advantages"], fields["returns"] = self._advantages(batch)
         if config.has_critic and not critic_first:
             with timed(metrics, "update_critic"):
@@ -135,7 +140,7 @@ class PPO:
         self, samples: list[Prompt], completions: list[Completion], kind: str
     ) -> list[Result]:
         config, trainer = self._config, self._config.trainer
-        texts = texts_of([x.tokens for x in completions], self._tokenizer)
+        texts = self._texts([x.tokens for x in completions])
         scored = zip(self._rewards.score(samples, texts), completions, strict=True)
         results = [with_reward(result, len(x.tokens), config.reward) for result, x in scored]
         wanted = {
@@ -144,8 +149,16 @@ class PPO:
         }
         if wanted[kind]:
             rows = zip(samples, texts, results, strict=True)
-            self._generations[kind] = [describe(*row, self._tokenizer) for row in rows]
+            self._generations[kind] = [
+                describe(*row, self._tokenizer, self._rewards.redact) for row in rows
+            ]
         return results
+
+    def _texts(self, responses: Sequence[Sequence[int]]) -> list[str]:
+        self._alerts.check_special_tokens(responses)
+        if not (skip := self._config.reward.skip_special_tokens):
+            responses = [x[:-1] if x[-1] in self._stop_tokens else x for x in responses]
+        return texts_of(responses, self._tokenizer, skip_special_tokens=skip)
 
     def _penalise_kl(self, batch: Batch) -> Metrics:
         algorithm, fields, lengths = self._config.algorithm, batch.fields, batch.response_lengths
@@ -161,9 +174,9 @@ class PPO:
             inputs = fields["rewards"], fields["values"], lengths, algorithm.gamma, algorithm.lam
             if "kept" not in fields:
                 return gae(*inputs)
-            if fields["kept"].sum() < 2:
+            if not fields["kept"].any():
                 raise InputError(
-                    "Rejection left fewer than two tokens of the batch. Widen "
+                    "Rejection left no token of the batch. Widen "
                     "algorithm.rollout_correction.rollout_rs_threshold."
                 )
             return gae_of_kept(*inputs, fields["kept"])
@@ -174,7 +187,7 @@ class PPO:
     def _update(self, batch: Batch, role: str, update: Update, number: int) -> Metrics:
         scale_factor = update.loss_scale_factor or self._config.data.max_response_length
         shuffler = random.Random(f"{update.data_loader_seed}/{number}")
-        rows = []
+        rows: list[Metrics] = []
         for _ in range(update.ppo_epochs):
             order = torch.arange(len(batch))
             if update.shuffle:
@@ -189,6 +202,9 @@ class PPO:
                 )
                 mini.fields["weights"] = weights
                 terms, scalars = self._workers.update(mini, role)
+                if role == "actor" and not rows:  # Only this pass has the sampler's weights.
+                    gap = terms["log_probs"] - mini.fields["rollout_log_probs"]
+                    self._alerts.check_sampler_gap(number, gap)
                 rows.append(update_metrics(terms, weights) | scalars)
         if role == "actor" and "old_log_probs" not in batch.fields:
             batch.fields |= _as_old(terms)

@@ -15,10 +15,16 @@ def sample_sums(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return torch.segment_reduce(values, "sum", lengths=lengths)
 
 
+def _centered(values: torch.Tensor) -> torch.Tensor:
+    """Each row less its mean. Equal values give exactly 0, though their own mean would round."""
+    shifted = values - values[..., :1]
+    return shifted - shifted.mean(dim=-1, keepdim=True)
+
+
 def whiten(values: torch.Tensor) -> torch.Tensor:
-    if len(values) < 2:
-        raise ValueError("Whitening needs two or more response tokens in the batch.")
-    return (values - values.mean()) * torch.rsqrt(values.var() + 1e-8)
+    """A single value is its own mean, and so gives 0."""
+    centered = _centered(values)
+    return centered * torch.rsqrt(centered.var() + 1e-8) if len(values) > 1 else centered
 
 
 def continuing(lengths: torch.Tensor) -> torch.Tensor:
@@ -80,7 +86,7 @@ def grpo(
     """Each sample's reward against its group's. Groups are consecutive; one alone keeps its own."""
     scores = sample_sums(rewards, lengths).view(-1, group_size)
     alone = group_size == 1
-    relative = scores if alone else scores - scores.mean(dim=1, keepdim=True)
+    relative = scores if alone else _centered(scores)
     if divide_by_std:
-        relative = relative / ((1.0 if alone else scores.std(dim=1, keepdim=True)) + 1e-6)
+        relative = relative / ((1.0 if alone else relative.std(dim=1, keepdim=True)) + 1e-6)
     return relative.flatten().repeat_interleave(lengths)

@@ -3,64 +3,23 @@
 from __future__ import annotations
 
 import os
-import signal
-import subprocess
-import sys
-import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import wait
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from ..config.schema import Reward
 from ..data import Prompt
 from ..errors import InputError, RewardError
-from . import builtin, process
+from . import builtin
+from .handle import Handle
 from .process import LOADING, Call, Result
+from .redaction import Redactor
 
 _TIME_TO_LOAD = 600
-
-
-def _kill(child: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.wait()
-
-
-class _Process:
-    """It leads a process group: Ctrl-C is left to the driver, and its children end with it."""
-
-    def __init__(self, environment: dict[str, str]) -> None:
-        self.pipe, theirs = Pipe()
-        with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-um", process.__name__, str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self.stop = weakref.finalize(self, _kill, self._child)
-        self.owed: set[int] = set()
-        self.heard = time.monotonic()
-
-    def send(self, message: Any, numbers: Iterable[int]) -> None:
-        self.owed, self.heard = set(numbers), time.monotonic()
-        with suppress(ConnectionError):  # `receive` reports a process that has ended.
-            self.pipe.send(message)
-
-    def receive(self) -> tuple[int, Result | str]:
-        try:
-            number, outcome = self.pipe.recv()
-        except (EOFError, ConnectionError):
-            with suppress(subprocess.TimeoutExpired):
-                self._child.wait(5)
-            return min(self.owed), f"ended its process, with exit code {self._child.returncode}."
-        self.owed.remove(number)
-        self.heard = time.monotonic()
-        return number, outcome
+_LEAST_BUILT_IN_TIMEOUT = 60  # Their own limit, which scores a response wrong, must come first.
+_TICK = 0.25
 
 
 class Rewards:
@@ -68,14 +27,18 @@ class Rewards:
 
     def __init__(self, config: Reward) -> None:
         function = config.custom_reward_function
-        self._config = config
-        self._path = Path(function.path or builtin.__file__).expanduser().absolute()
-        if not self._path.is_file():
-            raise InputError(f"reward.custom_reward_function.path: {self._path} is not a file.")
-        name = function.name if function.path else builtin.compute_score.__name__
-        self._function = str(self._path), name, function.reward_kwargs
+        self._count = config.num_workers or min(8, os.cpu_count() or 1)
+        self._path, self._timeout = None, max(config.timeout, _LEAST_BUILT_IN_TIMEOUT)
+        if function.path:
+            path = Path(function.path).expanduser().absolute()
+            if not path.is_file():
+                raise InputError(f"reward.custom_reward_function.path: {path} is not a file.")
+            self._path, self._timeout = str(path), config.timeout
+        self._function = self._path, function.name, function.reward_kwargs
         self._environment = dict(os.environ)
-        self._processes: list[_Process] = []
+        self.redact = Redactor(function.reward_kwargs, self._environment)
+        """Takes the function's secrets out of a text that it wrote."""
+        self._processes: list[Handle] = []
         self._start()
 
     def close(self) -> None:
@@ -94,7 +57,7 @@ class Rewards:
             shown = response if len(response) <= 200 else f"{response[:80]} … {response[-120:]}"
             return f"On {prompts[number].origin} (response: {shown!r}), the reward function"
 
-        results = self._run(self._deal(calls), self._config.timeout, subject)
+        results = self._run(self._deal(calls), self._timeout, subject)
         return [results[number] for number in range(len(calls))]
 
     def _deal(self, calls: list[Call]) -> Iterator[tuple[Any, list[int]]]:
@@ -104,36 +67,43 @@ class Rewards:
             yield share, [number for number, _ in share]
 
     def _start(self) -> None:
-        count = self._config.num_workers or min(8, os.cpu_count() or 1)
-        self._processes = [_Process(self._environment) for _ in range(count)]
-        self._run([(self._function, [LOADING])] * count, _TIME_TO_LOAD, lambda _: str(self._path))
+        self._processes = [Handle(self._environment, self.redact) for _ in range(self._count)]
+        work = [(self._function, [LOADING])] * self._count
+        self._run(work, _TIME_TO_LOAD, lambda _: self._path or "The built-in reward")
 
     def _run(
         self, work: Iterable[tuple[Any, list[int]]], timeout: float, subject: Callable[[int], str]
     ) -> dict[int, Result]:
         results = {}
         try:
-            for child, (message, numbers) in zip(self._processes, work, strict=False):
-                child.send(message, numbers)
-            for number, outcome in self._outcomes(timeout):
+            for number, outcome in self._outcomes(work, timeout):
                 if isinstance(outcome, str):
-                    raise RewardError(f"{subject(number)} {outcome}")
+                    raise RewardError(f"{subject(number)} {self.redact(outcome)}")
                 results[number] = outcome
         except BaseException:
             self.close()  # Or else answers to this batch would be taken for the next one's.
             raise
         return results
 
-    def _outcomes(self, timeout: float) -> Iterator[tuple[int, Result | str]]:
+    def _outcomes(
+        self, work: Iterable[tuple[Any, list[int]]], timeout: float
+    ) -> Iterator[tuple[int, Result | str]]:
         """The clock restarts with each answer, so calls may queue behind a rate limit."""
-        while busy := [x for x in self._processes if x.owed]:
-            quietest = min(busy, key=lambda x: x.heard)
-            deadline = quietest.heard + timeout
-            signalled = wait([x.pipe for x in busy], deadline - time.monotonic())
-            ready = [x for x in busy if x.pipe in signalled]
-            if quietest not in ready and time.monotonic() >= deadline:
-                yield min(quietest.owed), f"gave no answer in {timeout:g} s (see reward.timeout)."
-            yield from (child.receive() for child in ready)
+        try:
+            for child, (message, numbers) in zip(self._processes, work, strict=False):
+                child.send(message, numbers, timeout)
+            while busy := [x for x in self._processes if x.owed]:
+                began = monotonic()
+                ready = wait([x.pipe for x in busy], _TICK)
+                waited = min(monotonic() - began, _TICK)  # Any more, and the job was suspended.
+                for child in busy:
+                    child.silence += waited
+                    if child.pipe in ready:
+                        yield child.receive()
+                    elif child.silence >= timeout:
+                        raise TimeoutError
+        except (TimeoutError, BlockingIOError):
+            yield min(child.owed), f"gave no answer in {timeout:g} s (see reward.timeout)."
 
 
 def _arguments(prompt: Prompt, response: str) -> dict[str, Any]:

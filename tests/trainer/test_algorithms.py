@@ -15,7 +15,7 @@ from mcore_trainer.algorithms.kl import kl_estimate, next_kl_coefficient
 from mcore_trainer.algorithms.losses import policy_terms, token_weights, value_terms
 from mcore_trainer.batch import Batch
 from mcore_trainer.config.schema import Actor, Aggregation, Correction, Data, KLControl
-from mcore_trainer.metrics import batch_metrics, update_metrics
+from mcore_trainer.metrics import batch_metrics, means, update_metrics
 from support.verl import core_algos, functions
 
 LENGTHS = torch.tensor([1, 37, 8, 2, 16, 17, 1, 33, 5, 9, 40, 3])
@@ -48,8 +48,24 @@ def test_gae(gamma, lam, verl):
 def test_whitening(verl):
     values = matrices(1)[0] * 5 + 3
     assert_close(whiten(values[MASK]), verl.verl_F.masked_whiten(values, MASK)[MASK])
-    with pytest.raises(ValueError, match="two or more"):
-        whiten(torch.ones(1))
+
+
+@pytest.mark.parametrize("reward", [0.7, 0.1, -1 / 3, 123456.7])
+@pytest.mark.parametrize("size", [3, 7, 8, 64])
+def test_equal_rewards_give_no_advantage_at_all(reward, size):
+    rewards, lengths = torch.full([size], reward), torch.ones(size, dtype=torch.long)
+    for divide in (True, False):
+        assert not grpo(rewards, lengths, size, divide).any()
+    assert not gae(rewards, torch.zeros(size), lengths, 1.0, 1.0)[0].any()
+
+
+def test_gae_on_one_token():
+    advantages, returns = gae(torch.tensor([2.0]), torch.tensor([0.5]), torch.tensor([1]), 1.0, 1.0)
+    assert (advantages.tolist(), returns.tolist()) == ([0], [2])
+
+
+def test_the_mean_of_opposite_infinities_is_no_error():
+    assert math.isnan(means([{"loss": math.inf}, {"loss": -math.inf}])["loss"])
 
 
 @pytest.mark.parametrize("size", [1, 4])

@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
+import os
 import runpy
+import signal
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -23,6 +25,7 @@ from mcore_trainer.metrics import validation_metrics
 from mcore_trainer.rewards import builtin
 from mcore_trainer.rewards.overlong import with_reward
 from mcore_trainer.rewards.pool import Rewards
+from mcore_trainer.signals import STOP_SIGNALS
 from support import verl
 
 PROMPTS = [Prompt([1], "d", "4", {"index": row}, f"f, row {row}") for row in range(6)]
@@ -87,6 +90,7 @@ def test_async_calls_overlap_and_keep_their_loop(rewards):
         ("None", "gave None, not a finite number"),
         ("float('nan')", "gave nan"),
         ("{'score': float('inf')}", "gave {'score': inf}"),
+        ("-1e39", r"gave the score -1e\+39, which would overflow"),
         ("'1'", "gave '1'"),
         ("{'acc': 1}", "gave {'acc': 1}"),
         ("os._exit(7)", "ended its process, with exit code 7"),
@@ -125,19 +129,119 @@ def test_a_file_that_cannot_load_is_a_message(rewards):
         rewards("return 1\nimport absent")
 
 
-def test_a_hanging_call_ends_with_a_killed_driver(tmp_path):
-    (tmp_path / "r.py").write_text(
-        "import os, time\ndef compute_score(**_): print(os.getpid()); time.sleep(999)"
-    )
+def test_a_score_whose_square_overflows_is_refused(rewards):
+    with rewards("return float(solution_str)", num_workers=1) as pool:
+        assert pool.score(PROMPTS[:1], ["-1e9"])[0]["score"] == -1e9
+        with pytest.raises(InputError, match="overflow"):
+            pool.score(PROMPTS[:1], ["2e19"])
+
+
+def driver_of(function, folder, response="", timeout=300, **streams):
+    """A process that scores one response, and exits with its score."""
+    (folder / "r.py").write_text(f"import os, signal, sys, time\n{function}")
     code = f"""from mcore_trainer.rewards.pool import Prompt, Reward, Rewards
-config = Reward(custom_reward_function={{"path": "{tmp_path}/r.py"}}, num_workers=1)
-Rewards(config).score([Prompt([1], "d", "", {{}}, "")], [""])"""
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as driver:
-        assert int(driver.stdout.readline()) != driver.pid
+function = {{"path": "{folder}/r.py"}}
+config = Reward(custom_reward_function=function, num_workers=1, timeout={timeout})
+exit(int(Rewards(config).score([Prompt([1], "d", "", {{}}, "")], [{response!r}])[0]["score"]))"""
+    return subprocess.Popen([sys.executable, "-c", code], **streams)
+
+
+@pytest.mark.timeout(120)
+def test_a_hanging_call_ends_with_a_killed_driver(tmp_path):
+    function = "def compute_score(**_): print(os.getpid()); time.sleep(999)"
+    with driver_of(function, tmp_path, stdout=subprocess.PIPE) as driver:
+        child = psutil.Process(int(driver.stdout.readline()))
         driver.kill()
-        began = time.monotonic()
-        assert driver.stdout.read() == b""  # Returns once no process holds the pipe.
-    assert time.monotonic() - began < 30
+    with suppress(psutil.NoSuchProcess):
+        while child.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)
+
+
+def test_a_function_may_print_anything_to_a_closed_console(tmp_path):
+    function = """def compute_score(solution_str, **_):
+    print(solution_str * 99999), print(solution_str, file=sys.stderr)
+    return 7 + os.system("echo from a child")"""
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as closed:
+        assert driver_of(function, tmp_path, "é\ud800", stdout=closed, stderr=closed).wait() == 7
+
+
+@pytest.mark.slow
+def test_the_time_that_a_job_is_suspended_is_no_hang(tmp_path):
+    function = """def compute_score(**_):
+    time.sleep(0.1)
+    os.kill(os.getppid(), signal.SIGSTOP), time.sleep(2), os.kill(os.getppid(), signal.SIGCONT)
+    time.sleep(0.1)
+    return 7"""
+    assert driver_of(function, tmp_path, timeout=1.5).wait() == 7
+
+
+@pytest.mark.timeout(60)
+def test_a_stopped_process_with_a_full_pipe_is_a_message(rewards):
+    with rewards("return os.getpid()", num_workers=1, timeout=1) as pool:
+        os.kill(pid := int(pool.score(PROMPTS[:1], [""])[0]["score"]), signal.SIGSTOP)
+        with pytest.raises(InputError, match=r"f, row 0 .* no answer in 1 s"):
+            pool.score(PROMPTS, [x * 2**20 for x in RESPONSES])
+    assert not psutil.pid_exists(pid)
+
+
+def test_a_crash_is_seen_though_a_forked_child_lives_on(rewards):
+    body = "os._exit(7) if os.fork() else time.sleep(999)"
+    with (
+        rewards(body, num_workers=1, timeout=20) as pool,
+        pytest.raises(InputError, match="code 7"),
+    ):
+        pool.score(PROMPTS, RESPONSES)
+
+
+def test_processes_outlast_a_schedulers_signals_but_their_children_do_not(rewards):
+    body = """import multiprocessing, subprocess
+    os.kill(os.getpid(), int(solution_str))
+    forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+    forked.start(), forked.terminate(), forked.join()
+    (program := subprocess.Popen(["sleep", "20"])).terminate()
+    return {"score": forked.exitcode, "program": program.wait()}"""
+    with rewards(body, num_workers=1) as pool:
+        for number in STOP_SIGNALS:
+            assert pool.score(PROMPTS[:1], [str(int(number))]) == [{"score": -15, "program": -15}]
+
+
+def test_the_working_folder_hides_no_standard_module(rewards, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("math", "random", "inspect", "statistics"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('not the standard module')")
+    with rewards("import statistics; return statistics.mean([1, 3])", num_workers=1) as pool:
+        assert pool.score(PROMPTS[:1], [""])[0]["score"] == 2
+
+
+def test_modules_beside_the_file_and_in_the_working_folder_import(rewards, tmp_path, monkeypatch):
+    (tmp_path / "beside.py").write_text("x = 1")
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/here.py").write_text("x = 2")
+    monkeypatch.chdir(tmp_path / "work")
+    with rewards("import beside, here; return beside.x + here.x", num_workers=1) as pool:
+        assert pool.score(PROMPTS[:1], [""])[0]["score"] == 3
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "raise OSError(f'401 for {bonus}')",
+        "raise OSError('401 for ' + bonus['headers'][0].split()[1][:-3])",
+        "import urllib.parse; raise OSError('401 ' + urllib.parse.urlencode(bonus))",
+        "return {'401': bonus['password'], 'key': os.environ['JUDGE_API_KEY']}",
+        "sys.exit(f'401 for {bonus}')",
+    ],
+)
+def test_a_fault_shows_no_secret(fault, rewards, capfd, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "hush-of-the-environment")
+    kwargs = {"bonus": {"headers": ["Bearer sk-0123456789hush9876543210"], "password": "hush\\/1"}}
+    with rewards(fault, kwargs=kwargs, num_workers=1) as pool, pytest.raises(InputError) as caught:
+        pool.score(PROMPTS[:1], [""])
+    shown = str(caught.value) + capfd.readouterr().err
+    assert "401" in shown
+    assert "hush" not in shown
 
 
 BUILT_IN = {
@@ -177,6 +281,89 @@ def test_the_built_in_rewards_agree_with_verls():
 def test_equal_mathematics_counts_however_it_is_written():
     assert builtin.compute_score("lighteval/MATH", r"\boxed{\sqrt{8}}", r"2\sqrt{2}") == 1
     assert builtin.compute_score("openai/gsm8k", "#### 18", 18) == 1
+
+
+@pytest.fixture(scope="module")
+def built_in():
+    """The built-in score of one response."""
+    with closing(Rewards(Reward(num_workers=1, timeout=60))) as pool:
+
+        def score(response, truth, source="lighteval/MATH"):
+            return pool.score([Prompt([1], source, truth, {}, "")], [response])[0]["score"]
+
+        yield score
+
+
+@pytest.mark.parametrize("truth", ["1800.0", 1800.0, "1,800.00", " 1800\n", "$1800", 1800])
+def test_a_gsm8k_truth_is_a_number_however_it_was_saved(truth, built_in):
+    answers = ["1800", "1,800", "1800.0", "1800.01", "180", "1.8.0", ","]
+    assert [built_in(f"#### {x}", truth, "openai/gsm8k") for x in answers] == [1, 1, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("truth", "right", "wrong"),
+    [
+        ("0.0000002", r"2 \times 10^{-7}", "0.0000001"),
+        (2e-7, "0.00000020", "0"),
+        ("1.0000002", "1.00000020", "1.0000001"),
+        (r"\frac{1}{700000}", "0.0000014286", "0.000001"),
+        (r"1.5 \times 10^{-27}", r"15 \cdot 10^{-28}", r"1.6 \times 10^{-27}"),
+        (r"\frac{1}{2^{99}}", "2^{-99}", r"\frac{1}{2^{100}}"),
+        ("(0.0000002, 1)", "(0.00000020, 1)", "(0.0000001, 1)"),
+        (r"\frac13", "0.333333", "0.3333334"),
+        (0.1 + 0.2, "0.3", "0.3000001"),
+        ("2^{200000} + 1", "1 + 2^{200000}", "2^{200000}"),
+    ],
+)
+def test_small_differences_count(truth, right, wrong, built_in):
+    assert [built_in(rf"\boxed{{{x}}}", truth) for x in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *("1E999999999", "1.5E-999,999,999", "9^{9^{9^{9}}}", "(9^{9^{9^9}}, 1)", "10^{10^{10}}"),
+        *("999999999!", "((9!)!)!", r"\Gamma(10^{12})", r"\binom{999999999}{499999999}"),
+        *("(x+y+z)^{900}", "e^{e^{e^{e^{9}}}}", r"\prod_{k=1}^{10^9} k", "((9^{999})^{999})^{999}"),
+        *(
+            r"\begin{pmatrix} 2^{10^{12}} \\ 1 \end{pmatrix}",
+            "1/0",
+            "\ud800",
+            "\0",
+            "x^" * 99 + "x",
+        ),
+        *("9" * 10**5, "0." + "9" * 10**5, "(" * 99 + "1" + ")" * 99, "$" * 10**5, "{" * 10**5),
+    ],
+    ids=lambda x: ascii(x[:24]),
+)
+def test_a_monstrous_answer_is_wrong_by_its_text_alone(answer, built_in, capfd):
+    assert built_in(rf"\boxed{{{answer}}}", "7") == 0
+    assert built_in(f"Answer: {answer}", "7", "math_dapo") == -1
+    assert built_in(f"#### {answer}", "7", "openai/gsm8k") == 0
+    assert not capfd.readouterr().err  # A limit that is reached is reported there.
+
+
+@pytest.mark.slow
+def test_an_answer_that_only_the_backstop_ends_is_wrong(built_in, capfd):
+    assert built_in(r"\boxed{(a+b+c+d+f+g+h)^{29}}", "7") == 0
+    assert built_in(r"\boxed{14/2}", "7") == 1
+    assert "scored it wrong" in capfd.readouterr().err
+
+
+def test_the_backstop_bounds_time_and_memory_and_blames_no_other_call(monkeypatch):
+    from mcore_trainer.rewards import limits
+
+    monkeypatch.setattr(limits, "CPU_SECONDS", 0.3)
+    limited = limits.Limited(eval)
+    for code in ("9**9**9", "len(bytes(2**31))"):
+        with pytest.raises(limits.OverLimit):
+            limited(code)
+    pid = limited("__import__('os').getpid()")
+    for number in STOP_SIGNALS:
+        os.kill(pid, number)
+    assert limited("__import__('time').sleep(0.5) or __import__('os').getpid()") == pid
+    os.kill(pid, signal.SIGKILL)
+    assert limited("1 + 1") == 2
 
 
 @pytest.mark.parametrize("length", [1, 12, 13, 17, 20])

@@ -7,6 +7,7 @@ import secrets
 import sys
 import tempfile
 import textwrap
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -88,6 +89,23 @@ def _console(run: _Run) -> Iterator[_Sink]:
 
 
 @contextmanager
+def _quiet_writer_thread() -> Iterator[None]:
+    """TensorBoard's thread hands its error to the next write, and would print a traceback too."""
+
+    def is_writer(thread: threading.Thread | None) -> bool:
+        return type(thread).__module__.startswith("tensorboard.")
+
+    usual = threading.excepthook
+    threading.excepthook = lambda failure: None if is_writer(failure.thread) else usual(failure)
+    try:
+        yield
+    finally:
+        for thread in filter(is_writer, threading.enumerate()):
+            thread.join(1)
+        threading.excepthook = usual
+
+
+@contextmanager
 def _tensorboard(run: _Run) -> Iterator[_Sink]:
     from torch.utils.tensorboard import SummaryWriter
 
@@ -101,7 +119,8 @@ def _tensorboard(run: _Run) -> Iterator[_Sink]:
             board.add_text(_TABLE, textwrap.indent(text, "    "), step)  # Code is not rendered.
 
     purged = None if run.resumed_at is None else run.resumed_at + 1
-    with SummaryWriter(str(run.folder / TENSORBOARD), purge_step=purged, max_queue=1000) as board:
+    folder = str(run.folder / TENSORBOARD)
+    with _quiet_writer_thread(), SummaryWriter(folder, purge_step=purged, max_queue=1000) as board:
         yield log
 
 

@@ -18,7 +18,7 @@ from .process import LOADING, Call, Result
 from .redaction import Redactor
 
 _TIME_TO_LOAD = 600
-_LEAST_BUILT_IN_TIMEOUT = 60  # Their own limit, which scores a response wrong, must come first.
+_LEAST_BUILT_IN_TIMEOUT = 120  # Their own limit, which scores a response wrong, must come first.
 _TICK = 0.25
 
 
@@ -29,6 +29,7 @@ class Rewards:
         function = config.custom_reward_function
         self._count = config.num_workers or min(8, os.cpu_count() or 1)
         self._path, self._timeout = None, max(config.timeout, _LEAST_BUILT_IN_TIMEOUT)
+        self._pipe_timeout = config.timeout
         if function.path:
             path = Path(function.path).expanduser().absolute()
             if not path.is_file():
@@ -91,7 +92,7 @@ class Rewards:
         """The clock restarts with each answer, so calls may queue behind a rate limit."""
         try:
             for child, (message, numbers) in zip(self._processes, work, strict=False):
-                child.send(message, numbers, timeout)
+                child.send(message, numbers, self._pipe_timeout)
             while busy := [x for x in self._processes if x.owed]:
                 began = monotonic()
                 ready = wait([x.pipe for x in busy], _TICK)
@@ -102,8 +103,9 @@ class Rewards:
                         yield child.receive()
                     elif child.silence >= timeout:
                         raise TimeoutError
-        except (TimeoutError, BlockingIOError):
-            yield min(child.owed), f"gave no answer in {timeout:g} s (see reward.timeout)."
+        except (TimeoutError, BlockingIOError) as error:
+            limit = timeout if isinstance(error, TimeoutError) else self._pipe_timeout
+            yield min(child.owed), f"gave no answer in {limit:g} s (see reward.timeout)."
 
 
 def _arguments(prompt: Prompt, response: str) -> dict[str, Any]:

@@ -85,7 +85,11 @@ FEATURES = (
         "test_router::test_replay_with_the_fused_router",
     ),
     _row("Expert bias with padding", "expert_bias_padding", "test_router::test_the_expert_bias"),
-    _row("MTP without labels", "mtp_without_labels mtp_unasked_loss", "test_mtp::test_no_labels"),
+    _row(
+        "MTP without labels",
+        "mtp_without_labels mtp_unasked_loss mtp_unasked_loss_hybrid",
+        "test_mtp::test_no_labels",
+    ),
     _row("Fully masked micro-batch", "loss_fully_masked", "test_masked_loss::"),
     _row("Sharded model checkpoint", "checkpoint_writer", "test_resume::test_a_sharded_checkpoint"),
     _row(

@@ -8,7 +8,6 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
 TESTED = ">=0.12,<0.22"
 
@@ -29,24 +28,31 @@ def mcore_version() -> str | None:
     """The version of the Megatron-Core that `import megatron.core` finds, or None.
 
     It is read from that package's own file: a checkout on `PYTHONPATH` has no distribution
-    metadata, or hides an installed release that has.
+    metadata, or hides an installed release that has. A fork that declares none is "unknown".
     """
     spec = util.find_spec("megatron") and util.find_spec("megatron.core")
     if spec is None or spec.origin is None:
         return None
-    return version_at(Path(spec.origin).parent)
+    try:
+        return version_at(Path(spec.origin).parent)
+    except (OSError, KeyError, ValueError):
+        return "unknown"
 
 
 def version_at(package: Path) -> str:
     """The version that a `megatron/core` folder declares."""
     source = (package / "package_info.py").read_text(encoding="utf-8")
     parts = dict(re.findall(r"^([A-Z_]+) = ['\"]?([\w.]*)", source, flags=re.MULTILINE))
-    return "{MAJOR}.{MINOR}.{PATCH}{PRE_RELEASE}".format_map(parts)
+    return "{MAJOR}.{MINOR}.{PATCH}".format_map(parts) + parts.get("PRE_RELEASE", "")
 
 
 def in_range(version: str, releases: str) -> bool:
-    """Whether `version` is in a range such as ">=0.13,<0.17". Pre-releases count as released."""
-    return Version(version).base_version in SpecifierSet(releases)
+    """Whether `version` is in a range such as ">=0.13,<0.17".
+
+    Only its first numbers count, so a pre-release, or a fork's "0.16.1.rocm", is that release.
+    """
+    numbers = re.search(r"\d+(\.\d+)*", version)
+    return numbers is not None and numbers[0] in SpecifierSet(releases)
 
 
 def mcore_in(releases: str) -> bool:

@@ -11,6 +11,7 @@ import packaging
 import pytest
 
 import mcore_compat
+from mcore_compat.versions import in_range
 from support.jobs import ROOT, run_python
 
 # Two patches wrap that class's forward: one for packs, and one for context parallelism.
@@ -82,14 +83,22 @@ def test_cpu_mode_ignores_the_skip_list():
     assert run_python(code, MCORE_PATCHES_SKIP="all") == "cpu_torch cpu_mcore"
 
 
-@pytest.mark.parametrize(("minor", "pre", "warnings"), [(22, "rc0", 1), (21, "rc0", 0)])
-def test_an_untested_release_gets_one_warning(minor, pre, warnings, tmp_path):
+@pytest.mark.parametrize(
+    ("rest", "warnings"),
+    [
+        ("MINOR = 22\nPATCH = 0\nPRE_RELEASE = 'rc0'", 1),
+        ("MINOR = 21\nPATCH = 0\nPRE_RELEASE = 'rc0'", 0),
+        ("MINOR = 16\nPATCH = 1\nPRE_RELEASE = '.rocm'", 0),
+        ("MINOR = 16\nPATCH = '1_npu'", 0),
+        ("", 1),
+    ],
+    ids=["newer", "pre-release", "rocm", "npu", "unreadable"],
+)
+def test_any_version_imports_and_an_untested_one_gets_one_warning(rest, warnings, tmp_path):
     core = tmp_path / "megatron/core"
     core.mkdir(parents=True)
     (core / "__init__.py").touch()
-    (core / "package_info.py").write_text(
-        f"MAJOR = 0\nMINOR = {minor}\nPATCH = 0\nPRE_RELEASE = '{pre}'\n"
-    )
+    (core / "package_info.py").write_text(f"MAJOR = 0\n{rest}\n")
     code = f"""import sys, warnings, mcore_patches
 sys.path.insert(0, {str(tmp_path)!r})
 with warnings.catch_warnings(record=True) as caught:
@@ -99,6 +108,20 @@ with warnings.catch_warnings(record=True) as caught:
 print(sum("untested" in str(x.message) for x in caught))
 """
     assert run_python(code) == str(warnings)
+
+
+@pytest.mark.parametrize("version", ["3.6.0+git9c", "3.6.0.rocm7.1", "3.6.0-xpu", "v3.4.0rc1"])
+def test_a_vendors_build_counts_as_its_release(version):
+    assert in_range(version, ">=3.4,<3.7.1")
+    assert not in_range(version, "<3.4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["1", "2"])
+def test_python_without_assertions_or_docstrings_gets_the_same_patches(level):
+    code = IMPORT + "print('states', *[x.name + x.state for x in mcore_patches.status(load=True)])"
+    plain, optimized = (run_python(code, PYTHONOPTIMIZE=x).split("states")[1] for x in ("", level))
+    assert optimized.split() == plain.split()
 
 
 @pytest.mark.mcore

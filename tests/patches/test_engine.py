@@ -10,7 +10,12 @@ import pytest
 from mcore_patches.engine import Engine, Gate, Patch
 
 ALWAYS = Gate(">=0", lambda module: True)
+BROKEN = Gate(">=0", lambda module: module.gone)
 LIBRARY = """
+import dataclasses
+@dataclasses.dataclass
+class Record:
+    size: int
 def f(x): return x
 class Base:
     def method(self, x): return x
@@ -45,14 +50,14 @@ def start(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
 
-    def start(install=wrap_all, gate=ALWAYS, target="library", others=(), **more):
-        patch = Patch("one", "fix", target, gate, "It is wrong.", install, **more)
+    def start(install=wrap_all, gate=ALWAYS, target="library", others=(), kind="fix", **more):
+        patch = Patch("one", kind, target, gate, "It is wrong.", install, **more)
         engine = Engine([patch, *others])
         engine.apply()
         return engine
 
     yield start
-    for name in ("library", "user"):
+    for name in ("library", "user", "other"):
         sys.modules.pop(name, None)
 
 
@@ -159,8 +164,59 @@ def test_a_half_applied_patch_is_rolled_back_and_blocks_only_its_layer(start):
     assert results() == {0}
 
 
-def test_a_probe_that_raises_fails_the_patch(start):
-    engine = start(gate=Gate(">=0", lambda module: module.gone))
+@pytest.mark.parametrize("layer", [None, "Renamed", "user_renamed:Layer", "renamed.user:Layer"])
+@pytest.mark.parametrize(
+    "how", [{"install": fail_halfway}, {"gate": BROKEN}], ids=["edit", "probe"]
+)
+def test_a_failed_fix_with_no_layer_to_block_blocks_its_whole_module(layer, how, start):
+    assert results() == {0}
+    before, (library, user) = snapshot(), map(sys.modules.get, ("library", "user"))
+    built_earlier = library.Child()
+    engine = start(layer=layer, **how)
+    assert state(engine) == "failed"
+    for code in library.f, user.g, library.Copier, library.Base.static, built_earlier.method:
+        with pytest.raises(RuntimeError, match="MCORE_PATCHES_SKIP=one"):
+            code(0)
+    assert library.Record(3).size == 3
+    engine.undo()
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("first", ["library", "other"])
+def test_a_failed_fix_can_block_a_layer_of_another_module(first, start, tmp_path):
+    (tmp_path / "other.py").write_text("class Layer: pass")
+    engine = start(fail_halfway, layer="other:Layer")
+    importlib.import_module(first)
+    assert results() == {0}
+    import other
+
+    with pytest.raises(RuntimeError, match="MCORE_PATCHES_SKIP=one"):
+        other.Layer()
+    engine.undo()
+    other.Layer()
+
+
+def test_neither_a_later_patch_nor_a_reload_lifts_a_guard(start):
+    def replace(module, edits):
+        edits.wrap(module, "f", lambda original, x: x)
+
+    start(fail_halfway, layer="f", others=[Patch("two", "fix", "library", ALWAYS, "", replace)])
+    import library
+
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="MCORE_PATCHES_SKIP=one"):
+            library.f(0)
+        importlib.reload(library)
+
+
+def test_a_failed_fix_of_a_module_with_no_code_stops_its_import(start):
+    start(fail_halfway, target="user")
+    with pytest.raises(RuntimeError, match="MCORE_PATCHES_SKIP=one"):
+        import user  # noqa: F401
+
+
+def test_a_failed_speed_up_leaves_the_stock_code_running(start):
+    engine = start(fail_halfway, kind="speed-up")
     with pytest.warns(UserWarning, match="could not be applied"):
         assert results() == {0}
     assert state(engine) == "failed"

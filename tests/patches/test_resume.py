@@ -25,9 +25,11 @@ def since(release):
 
 
 class Job:
-    def __init__(self, seed=0, steps=0, dtype=torch.float32):
+    def __init__(self, seed=0, steps=0, dtype=torch.float32, **ddp):
         self.model = tiny_gpt(seed, dtype=dtype)
-        self.ddp = wrapped(self.model, use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.ddp = wrapped(
+            self.model, use_distributed_optimizer=True, grad_reduce_in_fp32=True, **ddp
+        )
         precision = {"bf16": dtype == torch.bfloat16, "params_dtype": dtype}
         config = OptimizerConfig(lr=0.01, use_distributed_optimizer=True, **precision)
         self.optimizer = get_megatron_optimizer(config, [self.ddp])
@@ -117,6 +119,13 @@ def test_a_chosen_format_is_kept(resume):
     shards = Job().shards(metadata=chosen)["optimizer"]
     assert shards["param_state_sharding_type"] == "fully_reshardable"
     resume(named("fully_reshardable"))
+
+
+@since("0.15")
+def test_padded_buckets_resume_in_the_fully_reshardable_format(resume):
+    run = partial(resume, named("fully_reshardable"), overlap_grad_reduce=True, bucket_size=100)
+    run()
+    assert_needed("optimizer_bucket_padding", run, AssertionError, "the runs part")
 
 
 @pytest.mark.skipif(has_te(), reason="needs Transformer Engine to be absent")

@@ -2,6 +2,8 @@
 
 import os
 from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 import mcore_compat
 import mcore_patches
 from mcore_compat.versions import in_range
+from mcore_patches.engine import Engine, Gate
 
 # Without these, DSA still builds and runs, on mcore's own core.
 CORE_PATCHES = "dsa_core,dsa_chunked,dsa_short,dsa_short_expanded,dsa_loss_padding"
@@ -51,6 +54,33 @@ def skipping(name):
             yield
     finally:
         reapply()
+
+
+@contextmanager
+def replaced_first(owner, name, value):
+    """As if a fork, or a library that was imported before the patches, had put this in place."""
+    mcore_patches.undo()
+    stock = vars(owner)[name]
+    try:
+        setattr(owner, name, value)
+        mcore_patches.apply()
+        yield
+    finally:
+        mcore_patches.undo()
+        setattr(owner, name, stock)
+        mcore_patches.apply()
+
+
+@contextmanager
+def failing(patch):
+    """As if this patch had met code that it does not know. A second engine installs it."""
+    import_module(patch.target)
+    engine = Engine([replace(patch, gate=Gate(">=0", lambda module: module.renamed_upstream))])
+    try:
+        engine.apply()
+        yield
+    finally:
+        engine.undo()
 
 
 def status_of(name):

@@ -10,14 +10,16 @@ from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from .edits import Edits
+from .guard import block, guarded_place
 from .import_hook import ImportHook
 from .patch import Patch, State, Status
 
 SKIP_VARIABLE = "MCORE_PATCHES_SKIP"
 _MCORE = "megatron.core"
+_GUARD = "guard in "
 
 
 def installed_engine() -> Any:
@@ -50,6 +52,13 @@ def _load(target: str) -> tuple[State, str] | None:
     return None
 
 
+def _complaint(patch: Patch, error: Exception) -> str:
+    return (
+        f"The patch {patch.name} could not be applied ({error!r}). It is needed because: "
+        f"{patch.reason} To go on without it, set {SKIP_VARIABLE}={patch.name}."
+    )
+
+
 class Engine:
     """Owns a list of patches and the one import hook that applies them."""
 
@@ -59,6 +68,7 @@ class Engine:
         self._required: set[str] = set()
         self._outcomes: dict[str, tuple[State, str]] = {}
         self._ledgers: dict[tuple[str, str], Edits] = {}  # By patch and module, oldest first.
+        self._failures: dict[str, tuple[str, str, Exception]] = {}  # What each blocks, and why.
         self._hook = ImportHook(self)
         self._lock = threading.RLock()
         self._version_checked = False
@@ -95,6 +105,7 @@ class Engine:
                     del self._ledgers[key]
                 except RuntimeError as refusal:
                     refusals.append(refusal)
+            self._failures.clear()
             self._forget(self._patches, "undone")
         if refusals:
             raise refusals[0]
@@ -115,11 +126,12 @@ class Engine:
     def watches(self, module_name: str) -> bool:
         near = module_name.startswith(self._targets)  # Every import in the process asks.
         covered = near and any(_covers(p, module_name) for p in self._patches.values())
-        return covered or module_name == _MCORE
+        blocked = any(module_name == x for x, _, _ in list(self._failures.values()))
+        return covered or blocked or module_name == _MCORE
 
     def loaded(self, module_name: str) -> None:
         """The module's code has just run, maybe for the second time."""
-        for key in [key for key in self._ledgers if key[1] == module_name]:
+        for key in [key for key in self._ledgers if key[1].removeprefix(_GUARD) == module_name]:
             edits = self._ledgers.pop(key)
             edits.reloaded = True
             self._ledgers[key[0], f"{module_name}, before reload {id(edits)}"] = edits
@@ -151,6 +163,7 @@ class Engine:
             outcome = self._install(patch, sys.modules[module_name], edits)
             if state != "failed":
                 self._outcomes[patch.name] = outcome
+        self._guard(module_name)  # Last, so that no wrapper lies around a guard and bypasses it.
 
     def _install(self, patch: Patch, module: ModuleType, edits: Edits) -> tuple[State, str]:
         from mcore_compat.versions import mcore_in
@@ -164,24 +177,23 @@ class Engine:
             patch.install(module, edits)
         except Exception as error:
             edits.revert()
-            self._guard(patch, module, edits, error)
+            if patch.kind == "fix":
+                self._failures[patch.name] = *guarded_place(patch), error
+            else:  # The stock code is right, if slower.
+                warnings.warn(_complaint(patch, error), stacklevel=2)
             return "failed", repr(error)
         return "applied", patch.reason
 
-    def _guard(self, patch: Patch, module: ModuleType, edits: Edits, error: Exception) -> None:
-        """A job that never builds the layer goes on; one that does must not train wrong."""
-        message = (
-            f"The patch {patch.name} could not be applied ({error!r}). It is needed because: "
-            f"{patch.reason} To go on without it, set {SKIP_VARIABLE}={patch.name}."
-        )
-
-        def refuse(*args: object, **kwargs: object) -> NoReturn:
-            raise RuntimeError(message) from error
-
-        if layer := getattr(module, patch.layer or "", None):
-            edits.set(layer, "__init__", refuse)
-        else:
-            warnings.warn(message, stacklevel=2)
+    def _guard(self, just_run: str) -> None:
+        """A job that never reaches a failed fix's code goes on; one that does must stop."""
+        for patch_name, (module_name, name, error) in list(self._failures.items()):
+            key, module = (patch_name, _GUARD + module_name), sys.modules.get(module_name)
+            with self._lock:
+                if key in self._ledgers or not (module_name == just_run or _is_ready(module)):
+                    continue
+                edits = self._ledgers[key] = Edits()
+            message = _complaint(self._patches[patch_name], error)
+            block(sys.modules[module_name], name, edits, message, error)
 
     def _check_version(self) -> None:
         from mcore_compat.versions import TESTED, mcore_in, mcore_version

@@ -37,7 +37,10 @@ class Patch:
     needs: tuple[str, ...] = ()
     """What a machine must have for the fault to show."""
     layer: str | None = None
-    """The class in the target that must not be built if the patch fails."""
+    """The class or function that raises if a fix fails: `Name` in the target, or `module:Name`.
+
+    It only narrows the guard. Without it, or if the name is gone, the whole module's code raises.
+    """
     submodules: bool = False
     """Also install into each module below the target."""
     covers: tuple[str, ...] = ()

@@ -1,5 +1,7 @@
 """The patches of the drop-in import. Their modules import torch and mcore only inside functions."""
 
+from dataclasses import replace
+
 from . import (
     checkpoint_writer,
     dsa,
@@ -16,6 +18,7 @@ from . import (
     verl,
     without_te,
 )
+from .source import DSA
 
 _FAMILIES = (
     local_attention,
@@ -33,4 +36,11 @@ _FAMILIES = (
     no_gpu,
     verl,
 )
-PATCHES = tuple(patch for family in _FAMILIES for patch in family.PATCHES)
+# DSA's fixes also change modules that every model uses, and a failed one must stop only DSA.
+_DEFAULT_LAYERS = {dsa: f"{DSA}:DSAttention"}
+
+PATCHES = tuple(
+    replace(patch, layer=patch.layer or _DEFAULT_LAYERS.get(family))
+    for family in _FAMILIES
+    for patch in family.PATCHES
+)

@@ -36,5 +36,6 @@ PATCHES = (
         install=lambda x, edits: edits.wrap(x, "_write_item", _write_item, only_here=True),
         upstream=upstream("0.12.3", _WRITER),
         needs=("a torch whose writer takes serialization_format",),
+        layer="FileSystemWriterAsync",
     ),
 )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from mcore_compat.probes import takes
+from mcore_compat.probes import defined_in, takes
 
 from ..engine import Edits, Gate, Patch
 from .arguments import Call
@@ -43,16 +44,18 @@ def _forward(
     attn_mask_type: Any = None,
     attention_bias: Any = None,
     packed_seq_params: Any = None,
+    **options: Any,
 ) -> Any:
     if packed_seq_params is None:
-        return forward(self, query, key, value, attention_mask, attn_mask_type, attention_bias)
+        mask = attention_mask, attn_mask_type, attention_bias
+        return forward(self, query, key, value, *mask, **options)
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
     from mcore_compat.rows import Rows
 
     params = packed_seq_params
     causal = "causal" in (attn_mask_type or self.attn_mask_type).name
-    _refuse_unsupported(self, params, attention_bias, causal)
+    _refuse_unsupported(self, params, attention_bias, causal, options)
     dropout = self.attention_dropout.p if self.training else 0.0
     own_seed = dropout > 0 and not self.config.sequence_parallel
     # With layer scaling, the softmax module multiplies a factor back in.
@@ -63,12 +66,15 @@ def _forward(
     return output.flatten(1)
 
 
-def _refuse_unsupported(attention: Any, params: Any, bias: Any, causal: bool) -> None:
+def _refuse_unsupported(
+    attention: Any, params: Any, bias: Any, causal: bool, options: dict[str, Any]
+) -> None:
     def differ(a: Any, b: Any) -> bool:
         return a is not b and a is not None and b is not None and not a.equal(b)
 
     unsupported = {
         f"qkv_format={params.qkv_format!r}": params.qkv_format != "thd",
+        **{f"the argument {name}": value is not None for name, value in options.items()},
         "an attention bias": bias is not None,
         "a sliding window": getattr(attention.scale_mask_softmax, "window_size", None),
         "logit soft-capping": getattr(attention, "softcap", None),
@@ -114,9 +120,12 @@ def _forward_split(forward: Callable[..., Any], self: Any, *args: Any, **kwargs:
 
 
 def _asserts(text: str, module: ModuleType) -> bool:
-    import inspect
+    """The source decides, because `python -O` drops the assertion but not the fault.
 
-    return text in inspect.getsource(module.DotProductAttention)
+    Another library's `forward`, such as MindSpeed's, has its own way with packs and ranks.
+    """
+    layer = module.DotProductAttention
+    return defined_in(inspect.unwrap(layer.forward), module) and text in inspect.getsource(layer)
 
 
 def _install_split(module: ModuleType, edits: Edits) -> None:

@@ -41,5 +41,6 @@ PATCHES = (
         install=_install,
         upstream=upstream("0.18.2", _TARGET),
         needs=("a GPU",),
+        layer="unpermute",
     ),
 )

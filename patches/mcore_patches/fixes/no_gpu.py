@@ -52,5 +52,6 @@ PATCHES = (
         install=install,
         upstream=upstream("0.15.3", f"{_INFERENCE}.unified_memory"),
         needs=("no GPU", "a CUDA toolkit"),
+        layer=f"{_INFERENCE}.unified_memory:",
     ),
 )

@@ -7,18 +7,22 @@ Their Adam counts for each group, and mcore's loading code is written for that.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
-from mcore_compat.probes import constants
+from mcore_compat.probes import constants, mentions
 
 from ..engine import Edits, Gate, Patch
 from .arguments import Call
 from .source import upstream
+from .temporary import temporarily
 
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer"
 _FORMAT = "distrib_optim_sharding_type"
 _SET_STATE = "_set_main_param_and_optimizer_states"
+_RESHARDABLE = "sharded_param_state_fully_reshardable"
 _TORCH_ADAM = ("neither Transformer Engine nor Apex",)
 
 
@@ -66,7 +70,7 @@ def _start_state(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 
 
 def _working_default(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # Not `fully_reshardable`: before 0.20, it misplaces the state of buckets after a padded one.
+    # Not `fully_reshardable`, which gathers the whole state on every rank.
     call = Call(stock, *args, **kwargs)
     return call.run(metadata={_FORMAT: "dp_reshardable", **(call["metadata"] or {})})
 
@@ -76,6 +80,26 @@ def _default_is_refused(module: ModuleType) -> bool:
     refused = any("flattened_range is not supported" in str(x) for x in checks)
     formats = constants(module.DistributedOptimizer.sharded_state_dict)
     return refused and "fully_sharded_model_space" in formats
+
+
+def _unpadded_ranges(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The gathered state lacks the padding after each bucket, which the ranges still count."""
+    with ExitStack() as stack:
+        for buffer in self.buffers:
+            padding = (x.grad_data.numel() - x.numel_unpadded for x in buffer.buckets)
+            before = [0, *accumulate(padding)]
+            ranges = {
+                parameter: (start - before[bucket], end - before[bucket], bucket)
+                for parameter, (start, end, bucket) in buffer.param_index_map.items()
+            }
+            stack.enter_context(temporarily(buffer, param_index_map=ranges))
+        return stock(self, *args, **kwargs)
+
+
+def _counts_padding(module: ModuleType) -> bool:
+    """Such a release pads the last parameter's state, which it finds too short."""
+    save = getattr(module.DistributedOptimizer, _RESHARDABLE, None)
+    return save is not None and mentions(save, "pad") and not mentions(save, "buckets")
 
 
 def _quantize_if_any(
@@ -127,6 +151,7 @@ PATCHES = (
         install=_wrapping("state_dict", _start_state),
         upstream=upstream("0.21.0", _OPTIMIZER),
         needs=_TORCH_ADAM,
+        layer="DistributedOptimizer",
     ),
     Patch(
         name="optimizer_default_format",
@@ -136,6 +161,17 @@ PATCHES = (
         reason="The distributed optimizer's default checkpoint format raises.",
         install=_wrapping("sharded_state_dict", _working_default),
         upstream=upstream("0.16.1", _OPTIMIZER),
+        layer="DistributedOptimizer",
+    ),
+    Patch(
+        name="optimizer_bucket_padding",
+        kind="fix",
+        target=_OPTIMIZER,
+        gate=Gate(">=0.15,<0.20", _counts_padding),
+        reason="The format fully_reshardable silently saves wrong state after a padded bucket.",
+        install=_wrapping(_RESHARDABLE, _unpadded_ranges),
+        upstream=upstream("0.19.2", _OPTIMIZER),
+        layer="DistributedOptimizer",
     ),
     Patch(
         name="optimizer_without_fp8",
@@ -146,5 +182,6 @@ PATCHES = (
         install=lambda module, edits: edits.wrap(module, "quantize_param_shard", _quantize_if_any),
         upstream=upstream("0.12.3", "megatron.core.fp8_utils"),
         needs=("no Transformer Engine",),
+        layer="DistributedOptimizer",
     ),
 )

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from mcore_compat.probes import mentions
+from mcore_compat.probes import defined_in, mentions
 
 from ..engine import Edits, Gate, Patch
 from .source import upstream
@@ -16,6 +16,7 @@ from .source import upstream
 _TARGET = "megatron.core.models.common.embeddings.rope_utils"
 _PACKED, _DENSE = "_apply_rotary_pos_emb_thd", "_apply_rotary_pos_emb_bshd"
 _PAIRS = ("multi_latent_attention", "mla_rotary_interleaved")  # Before 0.19, and since.
+_KNOWN = {"rotary_interleaved", "mscale", "cp_group", *_PAIRS}
 
 
 def _packed(
@@ -27,7 +28,7 @@ def _packed(
     group = options.get("cp_group")
     ranks = get_context_parallel_world_size() if group is None else group.size()
     # Releases differ on what a table as long as the pack means, so that stays their business.
-    if args or ranks != 1 or len(freqs) >= len(t):
+    if args or options.keys() - _KNOWN or ranks != 1 or len(freqs) >= len(t):
         return stock(t, cu_seqlens, freqs, *args, **options)
     options.pop("cp_group", None)
     tokens = torch.arange(len(t), device=t.device, dtype=cu_seqlens.dtype)
@@ -52,12 +53,18 @@ def _dense(stock: Callable[..., Any], t: Any, freqs: Any, *args: Any, **options:
     return rope(t, freqs.flatten(1), pairs, options.get("mscale", 1.0))
 
 
+def _stock_mentions(module: ModuleType, function: str, name: str) -> bool:
+    """A speed-up must not stand in for another library's RoPE, such as mcore-bridge's."""
+    found = getattr(module, function)
+    return defined_in(found, module) and mentions(found, name)
+
+
 def _loops_over_sequences(module: ModuleType) -> bool:
-    return mentions(getattr(module, _PACKED), "tolist")
+    return _stock_mentions(module, _PACKED, "tolist")
 
 
 def _can_fuse(module: ModuleType) -> bool:
-    return mentions(getattr(module, _DENSE), "_rotate_half") and find_spec("triton") is not None
+    return _stock_mentions(module, _DENSE, "_rotate_half") and find_spec("triton") is not None
 
 
 def _install_packed(module: ModuleType, edits: Edits) -> None:

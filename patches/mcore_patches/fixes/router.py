@@ -10,6 +10,7 @@ from typing import Any
 from mcore_compat.probes import mentions, takes
 
 from ..engine import Edits, Gate, Patch
+from .arguments import Call
 from .source import upstream
 from .temporary import temporarily
 
@@ -31,10 +32,13 @@ def _fuses_and_replays(module: ModuleType) -> bool:
     return mentions(routing, "router_replay") and mentions(routing, "moe_router_fusion")
 
 
-def _mask_as_column(
-    stock: Callable[..., None], self: Any, routing_map: Any, padding_mask: Any = None
-) -> None:
-    stock(self, routing_map, None if padding_mask is None else padding_mask.reshape(-1, 1))
+def _without_padding(stock: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """The mask goes no further, so it does not matter which shape a mended method expects."""
+    call = Call(stock, self, *args, **kwargs)
+    if (mask := call["padding_mask"]) is None or not self.enable_expert_bias:
+        call.run()
+    else:
+        call.run(routing_map=call["routing_map"] & ~mask.reshape(-1, 1), padding_mask=None)
 
 
 def _leaves_mask_flat(module: ModuleType) -> bool:
@@ -47,7 +51,7 @@ def _install_replay(module: ModuleType, edits: Edits) -> None:
 
 
 def _install_mask(module: ModuleType, edits: Edits) -> None:
-    edits.wrap(module.TopKRouter, "_apply_expert_bias", _mask_as_column)
+    edits.wrap(module.TopKRouter, "_apply_expert_bias", _without_padding)
 
 
 PATCHES = (
@@ -70,5 +74,6 @@ PATCHES = (
         reason="The expert bias's token count lays a padding mask over experts, not over tokens.",
         install=_install_mask,
         upstream=upstream("0.19.2", _ROUTER),
+        layer="TopKRouter",
     ),
 )

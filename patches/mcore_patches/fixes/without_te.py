@@ -82,6 +82,7 @@ PATCHES = (
         install=lambda module, edits: edits.set(module, "te_general_gemm", None),
         upstream=upstream("0.16.1", _MOE),
         needs=("no Transformer Engine",),
+        layer="RouterGatingLinearFunction",
     ),
     Patch(
         name="recompute_without_te",
@@ -92,5 +93,6 @@ PATCHES = (
         install=_install_recompute,
         upstream=upstream("0.16.1", _RANDOM),
         needs=("no Transformer Engine",),
+        layer="CheckpointWithoutOutput",
     ),
 )

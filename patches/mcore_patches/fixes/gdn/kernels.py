@@ -78,7 +78,6 @@ PATCHES = (
         install=_install_moved,
         upstream=upstream("0.16.1", GDN),
         needs=("fla-core 0.6",),
-        layer="GatedDeltaNet",
     ),
     Patch(
         name="gdn_hopper_backward",
@@ -89,7 +88,6 @@ PATCHES = (
         install=_install_hopper,
         upstream="https://github.com/fla-org/flash-linear-attention/issues/640",
         needs=("a Hopper GPU", "fla-core 0.4 or 0.5", "Triton 3.4 to 3.7.0"),
-        layer="GatedDeltaNet",
     ),
     Patch(
         name="gdn_without_fla",
@@ -100,6 +98,5 @@ PATCHES = (
         install=_install_stand_ins,
         upstream=upstream("0.16.1", GDN),
         needs=("no fla-core",),
-        layer="GatedDeltaNet",
     ),
 )

@@ -53,6 +53,5 @@ PATCHES = (
         install=_install,
         upstream=upstream("0.18.2", GDN),
         needs=("tensor parallelism without sequence parallelism",),
-        layer="GatedDeltaNet",
     ),
 )

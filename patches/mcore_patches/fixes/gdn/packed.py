@@ -11,6 +11,7 @@ from typing import Any
 
 from mcore_compat.fla import fla_function
 from mcore_compat.gdn.layout import GDN, gdn_attribute, gdn_modules
+from mcore_compat.probes import mentions
 
 from ...engine import Edits, Gate, Patch
 from ..arguments import Call
@@ -45,7 +46,9 @@ def _packaged_conv(stock: Callable[..., Any], *args: Any, **options: Any) -> Any
 
 
 def _rule(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    return stock(*args, **{"cu_seqlens": _boundaries.get()} | options)
+    if (boundaries := _boundaries.get()) is not None:
+        options["cu_seqlens"] = boundaries
+    return stock(*args, **options)
 
 
 def _boundaries_of(layer: Any, params: Any, hidden_states: Any) -> Any:
@@ -71,6 +74,14 @@ def _forward(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) ->
             return call.run(packed_seq_params=None)
     finally:
         _boundaries.reset(token)
+
+
+def _refuses_packs(module: ModuleType) -> bool:
+    """A fork that has added packs keeps its own way with them."""
+    if not hasattr(module, "causal_conv1d_fn"):
+        return False
+    forward = module.GatedDeltaNet.forward
+    return not any(mentions(forward, x) for x in ("cu_seqlens_q", "cu_seqlens_q_padded"))
 
 
 def _install_layer(module: ModuleType, edits: Edits) -> None:
@@ -105,11 +116,10 @@ PATCHES = (
         name="gdn_packed",
         kind="fix",
         target=GDN,
-        gate=Gate(">=0.16,<0.18", lambda module: hasattr(module, "causal_conv1d_fn")),
+        gate=Gate(">=0.16,<0.18", _refuses_packs),
         reason="GDN refuses packed sequences.",
         install=_install_layer,
         upstream=upstream("0.16.1", GDN),
-        layer="GatedDeltaNet",
     ),
     Patch(
         name="gdn_torch_packed",
@@ -119,6 +129,5 @@ PATCHES = (
         reason='With gdn_kernel_backend="torch", GDN and GDN2 refuse packed sequences.',
         install=_install_torch,
         upstream=upstream("0.20.1", f"{GDN}.gdn"),
-        layer="GatedDeltaNet",
     ),
 )

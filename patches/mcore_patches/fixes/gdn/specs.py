@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from mcore_compat.gdn.layout import gdn_variant
+from mcore_compat.gdn.layout import GDN, gdn_variant
 
 from ...engine import Edits, Gate, Patch
 from ..source import upstream
@@ -47,5 +47,6 @@ PATCHES = (
         reason="The spec of a GDN hybrid cannot be built without Transformer Engine.",
         install=_install,
         upstream=upstream("0.18.2", SPECS),
+        layer=f"{GDN}:",
     ),
 )

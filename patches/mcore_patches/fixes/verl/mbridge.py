@@ -88,7 +88,9 @@ def _install_rope(module: ModuleType, edits: Edits) -> None:
 def _fix(
     name: str, target: str, gate: Gate, reason: str, install: Callable[[ModuleType, Edits], None]
 ) -> Patch:
-    return Patch(name, "fix", target, gate, reason, install, upstream(target), ("verl", "mbridge"))
+    layer = "AutoBridge" if target == BRIDGE else _BEFORE_IMPORT
+    needs = "verl", "mbridge"
+    return Patch(name, "fix", target, gate, reason, install, upstream(target), needs, layer)
 
 
 PATCHES = (

@@ -62,5 +62,6 @@ PATCHES = (
         install=lambda module, edits: edits.wrap(module, "apply_patch", _keep_ours),
         upstream=upstream(PATCH),
         needs=("verl", "a verl that replaces MLA's methods on this release"),
+        layer="apply_patch",
     ),
 )

@@ -57,5 +57,6 @@ PATCHES = (
         covers=tuple(f"megatron.core.tensor_parallel.random.{name}" for name in _MOVED),
         upstream=upstream(PATCH),
         needs=("verl",),
+        layer=_APPLY,
     ),
 )

@@ -40,5 +40,6 @@ PATCHES = (
         install=_install,
         upstream=upstream(REPLAY),
         needs=("verl",),
+        layer="apply_router_replay_patch",
     ),
 )

@@ -59,5 +59,6 @@ PATCHES = (
         install=_install,
         upstream=upstream(UTILS),
         needs=("verl",),
+        layer="unwrap_model",
     ),
 )

@@ -45,6 +45,14 @@ def test_every_launch_compiles_and_fits(compiled):
     assert not found, "\n".join(found)
 
 
+@pytest.mark.parametrize("compiled", ["B200"], indirect=True)
+def test_a_b200_attends_in_tiles_that_its_own_matrix_instructions_take(compiled):
+    """Those need 64 rows, and are what uses tensor memory. The small tiles would fit too."""
+    _, launches = compiled
+    half = [x for x in launches if x["case"].endswith("bfloat16")]
+    assert min(x["columns"] for x in half if ".flash." in x["functions"][0]) > 0
+
+
 def triton_functions():
     for path in ROOT.glob("*/mcore_*/**/*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts[1:])

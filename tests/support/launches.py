@@ -92,9 +92,9 @@ def output_layer(vocabulary, width):
     logits.logit_grads(*inputs, empty(5, TOKENS, dtype=float32))
 
 
-def sample(vocabulary):
+def sample(vocabulary, top_p):
     scores = empty(256, vocabulary, dtype=float32)
-    floor = sampling.lowest_kept(scores, 1.0, -1, 0.9)
+    floor = sampling.lowest_kept(scores, 1.0, -1, top_p)
     sampling.draw(scores, 1.0, floor, empty(256, dtype=float32))
 
 
@@ -145,61 +145,56 @@ def gdn(key_heads, heads, per_channel):
     decoding.recur(qkv, projected, gates, empty(rows, heads, 128, 128, dtype=float32), runs)
 
 
-# Each is a model's name, a call above, and its arguments.
-_HALF = [
-    ("SmolLM2-360M", causal, 15, 5, 64, 64),
-    ("Qwen3-0.6B", causal, 16, 8, 128, 128),
-    ("DeepSeek-V3", causal, 128, 128, 192, 128),
-    ("Qwen3.5-397B", causal, 32, 2, 256, 256),
+# Each is a model's name, a call above, and its arguments. These run in bf16 and in fp32.
+_BOTH = [
     ("DeepSeek-V3.2", masked, 128, 192, 128),
     ("GLM-5", masked, 64, 256, 256),
     ("DeepSeek-V3.2", latent, 128),
-    ("GLM-5", latent, 64),
-    ("GLM-5, TP=2", latent, 32),
-    ("DeepSeek-V3.2, TP=8", latent, 16),
     ("SmolLM2-360M", decode_gqa, 1024, 15, 5, 64, True),
     ("Qwen2.5-7B", decode_gqa, 8, 28, 4, 128, True),
     ("Qwen3-235B", decode_gqa, 256, 64, 4, 128, False),
     ("Qwen3.5-397B", decode_gqa, 256, 32, 2, 256, True),
     ("DeepSeek-V3", decode_mla, 8, 128, False, PAGE),
-    ("DeepSeek-V3, TP=4", decode_mla, 256, 32, False, PAGE),
-    ("Moonlight", decode_mla, 256, 16, True, PAGE),
     ("GLM-5", decode_mla, 8, 64, False, 1),
     ("DeepSeek-V3.2", indexer, 64, False),
-    ("DeepSeek-V3.2", indexer, 64, True),
-    ("GLM-5", indexer, 32, False),
+    ("GLM-5", indexer, 32, True),
     ("Qwen3-30B", experts, 8, 128, 1536, 2048),
     ("Qwen3-235B", experts, 1024, 128, 3072, 4096),
-    ("DeepSeek-V3", experts, 16384, 256, 4096, 7168),
-    ("SmolLM2-360M", output_layer, 49152, 960),
     ("Qwen3.5-397B", output_layer, 248320, 4096),
-    ("Qwen3.5", sample, 248320),
-    ("SmolLM2-360M", project, 32, 1600, 960, False, False),
-    ("Qwen2.5-1.5B", project, 16, 2048, 1536, True, False),
-    ("Qwen3-0.6B", project, 32, 6144, 1024, False, True),
-    ("Llama-3-8B", project, 8, 4096, 14336, False, False),
-    ("SmolLM2-360M", norm_and_mlp, 960, 2560),
     ("Llama-3.1-405B", norm_and_mlp, 16384, 53248),
-    ("SmolLM2-360M", gqa_heads, 15, 5, 64, False),
     ("Qwen3-235B", gqa_heads, 64, 4, 128, True),
     ("Qwen3.5-397B", gated_heads, 32, 2, 256, 64),
     ("DeepSeek-V3.2", mla_heads, 128, 192, 64),
     ("Qwen3.5-397B", gdn, 16, 64, False),
     ("GDN2", gdn, 16, 32, True),
 ]
-_FULL = [
-    ("DeepSeek-V3.2", masked, 128, 192, 128),
-    ("GLM-5", masked, 64, 256, 256),
-    ("DeepSeek-V3.2", latent, 128),
-    ("SmolLM2-360M", decode_gqa, 256, 15, 5, 64, False),
-    ("Qwen3-235B", decode_gqa, 256, 64, 4, 128, False),
-    ("Qwen3.5-397B", decode_gqa, 256, 32, 2, 256, False),
-    ("DeepSeek-V3", decode_mla, 8, 128, False, PAGE),
-    ("DeepSeek-V3.2", indexer, 64, False),
-    ("Qwen3-235B", experts, 1024, 128, 3072, 4096),
-    ("Qwen3.5-397B", output_layer, 248320, 4096),
+# In fp32, these never run, or take tiles that are above already.
+_HALF = [
+    ("SmolLM2-360M", causal, 15, 5, 64, 64),
+    ("Qwen3-0.6B", causal, 16, 8, 128, 128),
+    ("Qwen2.5-7B", causal, 28, 4, 128, 128),
+    ("DeepSeek-V3", causal, 128, 128, 192, 128),
+    ("Qwen3.5-397B", causal, 32, 2, 256, 256),
+    ("GLM-5", latent, 64),
+    ("GLM-5, TP=2", latent, 32),
+    ("DeepSeek-V3.2, TP=8", latent, 16),
+    ("Llama-3-8B", decode_gqa, 32, 32, 8, 128, False),
+    ("DeepSeek-V3, TP=4", decode_mla, 256, 32, False, PAGE),
+    ("Moonlight", decode_mla, 256, 16, False, PAGE),
+    ("DeepSeek-V3.2", indexer, 64, True),
+    ("GLM-5", indexer, 32, False),
+    ("DeepSeek-V3", experts, 16384, 256, 4096, 7168),
+    ("SmolLM2-360M", output_layer, 49152, 960),
+    ("SmolLM2-360M", sample, 49152, 1.0),
+    ("Qwen3.5", sample, 248320, 0.9),
+    ("SmolLM2-360M", project, 32, 1600, 960, False, False),
+    ("Qwen2.5-1.5B", project, 16, 2048, 1536, True, False),
+    ("Qwen3-0.6B", project, 32, 6144, 1024, False, True),
+    ("Llama-3-8B", project, 8, 4096, 14336, False, False),
+    ("SmolLM2-360M", norm_and_mlp, 960, 2560),
+    ("SmolLM2-360M", gqa_heads, 15, 5, 64, False),
 ]
-CASES = [(bfloat16, *x) for x in _HALF] + [(float32, *x) for x in _FULL]
+CASES = [(bfloat16, *x) for x in _BOTH + _HALF] + [(float32, *x) for x in _BOTH]
 
 
 def _reached(kernel):

@@ -238,9 +238,9 @@ def _tiles(queries: int, cache: torch.Tensor, block_main: int, gathers: bool) ->
         return _Tiles(_TILE_HEADS, min(64, max(PAGE, 32768 // size)), 4, 2)
     if gathers or queries > _TILE_HEADS or block_main > 256:
         heads = min(64, block(queries))
-        # From 64 heads on, a B200 takes its own matrix instructions, which hold more tiles at once.
+        # A B200 has no room for a second stage of these, and with fewer tokens registers spill.
         crowded = heads == 64 and block_main > 256 and not is_hopper(cache.device)
-        return _Tiles(heads, 32 if crowded else 64, 8 if heads == 64 else 4, 2)
+        return _Tiles(heads, 64, 8 if heads == 64 else 4, 1 if crowded else 2)
     # Few warps seldom wait for each other, and small tiles waste least on short sequences.
     return _Tiles(_TILE_HEADS, min(32, max(PAGE, 4096 // size)), max(1, size // 256), 3)
 

@@ -41,8 +41,8 @@ def faults(card, launch):
 
 def test_every_launch_compiles_and_fits(compiled):
     card, launches = compiled
-    found = [f"{x['case']}, {x['functions'][0]}: {y}" for x in launches for y in faults(card, x)]
-    assert not found, "\n".join(found)
+    found = {f"{x['case']}, {x['functions'][0]}: {y}" for x in launches for y in faults(card, x)}
+    assert not found, "\n".join(sorted(found))
 
 
 @pytest.mark.parametrize("compiled", ["B200"], indirect=True)

@@ -189,9 +189,13 @@ def oracle(folder, kind=AutoModelForCausalLM):
         for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
             setattr(module, name, inspect.unwrap(getattr(module, name)))  # Never fla's kernels.
     is_gdn2 = '"gdn2"' in (folder / "config.json").read_text()
-    return (GDN2ForCausalLM if is_gdn2 else kind).from_pretrained(
+    model = (GDN2ForCausalLM if is_gdn2 else kind).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm"):  # As MLA is served. transformers alone fixes it at 1e-6.
+            module.variance_epsilon = model.config.rms_norm_eps
+    return model
 
 
 def oracle_log_probs(model, sequence, temperature=1.0):

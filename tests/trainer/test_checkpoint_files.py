@@ -44,6 +44,9 @@ def altered(checkpoint, tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"name": "qwen2", "layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        ({"name": "mla_moe", "scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ({"name": "mla_moe", "topk_method": "greedy"}, "topk_method='greedy'"),
+        ({"name": "qwen3_5", "output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
     ],
 )
 def test_the_cause_is_named(change, message, altered):

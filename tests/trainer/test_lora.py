@@ -9,6 +9,7 @@ from transformers import AutoModelForImageTextToText
 
 from mcore_trainer import load_model, log_probs, save_model
 from mcore_trainer.errors import InputError
+from mcore_trainer.models import loading
 from support.layouts import RECOMPUTE
 from support.models import (
     TINY,
@@ -126,6 +127,7 @@ def test_only_the_targets_change(name, options, expected, checkpoint, tmp_path):
         ({"lora_rank": -1}, "lora_rank must be"),
     ],
 )
-def test_bad_settings_are_named(options, message, checkpoint):
+def test_bad_settings_are_named_before_weights_load(options, message, checkpoint, monkeypatch):
+    monkeypatch.setattr(loading, "read_shards", lambda *_: pytest.fail("The weights were read."))
     with pytest.raises(InputError, match=message):
         load_model(checkpoint("llama"), **LORA | options)

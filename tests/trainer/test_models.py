@@ -1,5 +1,7 @@
 """Loaded models against transformers."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -18,6 +20,7 @@ from support.models import (
     oracle,
     oracle_log_probs,
     random_sequences,
+    save_tiny,
 )
 
 pytestmark = pytest.mark.mcore
@@ -83,6 +86,29 @@ def test_bf16_is_as_close_to_fp32_as_transformers_own_bf16(name, use_te, checkpo
     assert max(relative_error(grads[key], x) for key, x in expected_grads.items()) < 2 * worst
 
 
+@pytest.mark.parametrize("name", available("mla", "dsa_glm"))
+@pytest.mark.parametrize("fused", [True, False])
+def test_latent_norms_take_the_configs_epsilon(name, fused, tmp_path):
+    """At GLM-5's epsilon, it shows where the latents are small."""
+    folder = save_tiny(name, tmp_path, 0.02, rms_norm_eps=1e-5)
+    reference, (tokens,) = oracle(folder), random_sequences(6)
+    for key, weight in reference.state_dict().items():
+        weight *= 0.02 if "_a_proj" in key else 10 if "lm_head" in key else 1
+    reference.save_pretrained(folder)
+    (actual,) = log_probs(load_model(folder, fused_layers=fused), [tokens])
+    assert_close(actual.cpu(), oracle_log_probs(reference, tokens), atol=1e-4, rtol=1e-4)
+
+
+@needs_dsa
+def test_the_indexer_rotates_as_the_config_says(checkpoint, tmp_path):
+    """Apart from that, transformers' two families with DSA are one."""
+    fields = {"first_k_dense_replace": 2, "indexer_rope_interleave": False}
+    folder, (tokens,) = save_tiny("dsa_glm", tmp_path, **fields), random_sequences(30)
+    expected = oracle_log_probs(oracle(checkpoint("dsa")), tokens)
+    shutil.copy(checkpoint("dsa") / "model.safetensors", folder)
+    assert_close(log_probs(load_model(folder), [tokens])[0].cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
 @needs_dsa
 def test_an_fp32_indexer_keeps_off_transformer_engines_tf32(checkpoint, monkeypatch):
     from megatron.core.transformer.experimental_attention_variant import dsa
@@ -129,6 +155,12 @@ def test_shards_replace_an_earlier_model_and_load_again(checkpoint, tmp_path, mo
     expected = log_probs(model, [sequence])[0].cpu()
     assert_close(oracle_log_probs(oracle(tmp_path), sequence), expected, atol=1e-4, rtol=1e-4)
     assert_close(log_probs(load_model(tmp_path), [sequence])[0].cpu(), expected)
+
+
+@pytest.mark.parametrize("temperature", [0, -1, float("nan")])
+def test_a_temperature_without_a_distribution_is_refused(temperature, checkpoint):
+    with pytest.raises(InputError, match="temperature must be above 0"):
+        log_probs(load_model(checkpoint("llama")), random_sequences(4), temperature)
 
 
 @pytest.mark.parametrize(

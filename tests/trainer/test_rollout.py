@@ -10,7 +10,7 @@ from mcore_trainer.errors import InputError
 from mcore_trainer.rollout import blocks, indexer
 from mcore_trainer.rollout.engine import Engine
 from mcore_trainer.rollout.interface import Sampling
-from support.models import TINY, available, needs_dsa, oracle, random_sequences, save_tiny
+from support.models import TINY, YARN, available, needs_dsa, oracle, random_sequences, save_tiny
 
 pytestmark = pytest.mark.mcore
 STOPS = frozenset({1, 2, 3})
@@ -90,8 +90,30 @@ def test_responses_end_at_the_first_stop_token_or_the_limit(checkpoint):
         assert completion.tokens[-1] in STOPS or len(completion.tokens) == 30
 
 
-def test_the_batch_shrinks_and_ends_soon_after_its_responses_do(checkpoint, monkeypatch):
-    engine = Engine(load_model(checkpoint("llama")), max_length=300, eager=True)
+@pytest.mark.parametrize("name", available("qwen3", "qwen3_5_moe"))
+def test_a_response_ends_where_its_own_prompt_fills_the_context(name, tmp_path):
+    model = load_model(save_tiny(name, tmp_path, max_position_embeddings=32))
+    engine, prompts = Engine(model, max_length=64), prompts_of(3, 20, 31)
+    completions = engine.generate(prompts, 2, Sampling(24))
+    assert [len(x.tokens) for x in completions] == [24, 24, 12, 12, 1, 1]
+    assert_close(*sampler_and_learner(model, engine, prompts, 2, Sampling(24)), atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match="32 tokens; 1 to 31 fit, as the model's context has 32"):
+        engine.generate(prompts_of(32), 1, Sampling(24))
+
+
+@pytest.mark.parametrize(("stated", "context"), [(10, 32), (32, 32), (40, 40)])
+def test_yarn_extends_the_context(stated, context, tmp_path):
+    """Qwen's model cards state the unextended length, and DeepSeek's the extended one."""
+    rope = YARN | {"original_max_position_embeddings": 8}
+    folder = save_tiny("qwen3", tmp_path, max_position_embeddings=stated, rope_parameters=rope)
+    engine = Engine(load_model(folder), max_length=64)
+    (completion,) = engine.generate(prompts_of(28), 1, Sampling(20))
+    assert len(completion.tokens) == context - 28
+
+
+def test_the_batch_shrinks_and_ends_soon_after_its_responses_do(tmp_path, monkeypatch):
+    model = load_model(save_tiny("llama", tmp_path, max_position_embeddings=300))
+    engine = Engine(model, max_length=300, eager=True)
     step, sizes = engine.runner._step, []
     monkeypatch.setattr(engine.runner, "_step", lambda *x: (sizes.append(x[0]), step(*x)))
     sampling = Sampling(290, 2.0, stop_tokens=frozenset(range(9)))
@@ -163,6 +185,7 @@ _WIDE = {
 )
 def test_sampler_and_learner_choose_the_same_keys(name, sizes, dtype, tmp_path, monkeypatch):
     sizes = {"index_topk": 32, "index_n_heads": 32, "first_k_dense_replace": 2} | sizes
+    sizes["max_position_embeddings"] = 2048
     model, topk = load_model(save_tiny(name, tmp_path, **sizes), dtype), sizes["index_topk"]
     chosen, best_keys = [], selection.best_keys
 
@@ -204,8 +227,9 @@ def test_a_released_cache_comes_back(name, checkpoint, dtype):
 
 
 @pytest.mark.gpu
-def test_a_released_cache_goes_back_to_the_card(checkpoint):
-    model, prompts = load_model(checkpoint("qwen3"), torch.bfloat16), prompts_of(5, 20)
+def test_a_released_cache_goes_back_to_the_card(tmp_path):
+    folder = save_tiny("qwen3", tmp_path, max_position_embeddings=2**13)
+    model, prompts = load_model(folder, torch.bfloat16), prompts_of(5, 20)
     engine = Engine(model, max_length=2**13, max_sequences=256)
     first = engine.generate(prompts, 2, Sampling(20), seed=1)
     held = torch.cuda.memory_reserved()

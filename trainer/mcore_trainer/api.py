@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,11 +40,10 @@ def load_model(
     source = Source.find(hub_name_or_folder)
     device = current_device()
     from .models.loading import load
+    from .models.lora import Lora
 
-    model = load(source, dtype, device, fields, independent=True)
-    if lora_rank:
-        model.adapt(lora_rank, lora_alpha, target_modules, exclude_modules)
-    return model
+    lora = Lora(lora_rank, lora_alpha, target_modules, exclude_modules) if lora_rank else None
+    return load(source, dtype, device, fields, lora=lora, independent=True)
 
 
 def log_probs(
@@ -53,6 +53,8 @@ def log_probs(
     from .models import eager
     from .models.scoring import Scoring
 
+    if not 0 < temperature < math.inf:
+        raise InputError(f"temperature must be above 0 and finite, not {temperature!r}.")
     for number, sequence in enumerate(sequences):
         is_vector = isinstance(sequence, torch.Tensor) and sequence.dim() == 1
         if not is_vector or not len(sequence) or sequence.is_floating_point():

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 from .config.schema import Config, Offload, Update
 from .models.source import Source
+from .models.stages import FIRST, LAST, stage_layers
 from .sizes import Size, layer_sizes
 
 
@@ -60,14 +60,9 @@ class Estimate:
     def _layers(self, role: str, stage: int) -> list[Size]:
         layers = layer_sizes(self._sources[role].text, self.tp)
         overrides = self._config.actor.megatron.override_transformer_config
-        ends = {
-            0: overrides.num_layers_in_first_pipeline_stage,
-            self.pp - 1: overrides.num_layers_in_last_pipeline_stage,
-        }
-        given = {index: count for index, count in ends.items() if count}
-        each = math.ceil((len(layers) - sum(given.values())) / max(self.pp - len(given), 1))
-        cuts = accumulate((given.get(index, each) for index in range(self.pp)), initial=0)
-        return layers[slice(*list(pairwise(cuts))[stage])]
+        ends = getattr(overrides, FIRST), getattr(overrides, LAST)
+        own = stage_layers(len(layers), self.pp, *ends)[stage]
+        return layers[own.start : own.stop]
 
     def _weights(self, role: str, stage: int) -> tuple[float, float]:
         """How many values the other weights have, and how many the routed experts."""
@@ -121,4 +116,5 @@ class Estimate:
 
     @property
     def _longest(self) -> int:
-        return self._config.data.max_prompt_length + self._config.data.max_response_length
+        data, context = self._config.data, self._sources["actor"].context_length
+        return min(data.max_prompt_length + data.max_response_length, context)

@@ -17,7 +17,12 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "rope_interleave": (True,),
+    # transformers passes over these, but the engines that serve a model follow them.
+    "moe_layer_freq": (1,),
+    "attn_output_gate": (True,),
+    "output_gate_type": ("silu", "swish"),
 }
+_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _SPARSE = ("deepseek_v32", "glm_moe_dsa")
 _QWEN_HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
@@ -30,6 +35,7 @@ def _common(hf: Any) -> Fields:
         "ffn_hidden_size": getattr(hf, "intermediate_size", None),
         "num_attention_heads": hf.num_attention_heads,
         "normalization": "RMSNorm",
+        # MLA's latent norms too, as in vLLM and SGLang. transformers fixes theirs at 1e-6.
         "layernorm_epsilon": hf.rms_norm_eps,
         "gated_linear_unit": True,
         "activation_func": F.silu,
@@ -96,7 +102,7 @@ def _sparse(hf: Any, *, interleaved: bool) -> Fields:
         "dsa_indexer_n_heads": hf.index_n_heads,
         "dsa_indexer_head_dim": hf.index_head_dim,
         "dsa_indexer_topk": hf.index_topk,
-        "dsa_indexer_rope_interleaved": interleaved,
+        "dsa_indexer_rope_interleaved": getattr(hf, "indexer_rope_interleave", interleaved),
         "dsa_indexer_k_norm_epsilon": 1e-6,
         # The Hadamard rotation serves FP8 keys. Here it would only add rounding.
         "dsa_indexer_rotate_activation": False,
@@ -162,6 +168,8 @@ def config_fields(hf: Any) -> Fields:
     hybrid = hf.model_type in (*_QWEN_HYBRIDS, "gdn2")
     settings += [("layer_types", x, (kind, "linear_attention")[: 1 + hybrid]) for x in kinds]
     settings.append(("rope_type", rope["rope_type"], _ROPE_TYPES))
+    if hasattr(hf, "kv_lora_rank"):
+        settings += [(name, getattr(hf, name, only), (only,)) for name, only in _ROUTING.items()]
     if hf.model_type == "qwen3_moe":
         settings.append(("sliding_window", hf.sliding_window, (None,)))
     if not hybrid:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,6 +25,7 @@ from .source import INDEX, WEIGHTS
 SHARD_BYTES = 4 * 2**30
 MISSING = -torch.inf
 """What a rank puts where it does not hold a tensor's values."""
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 Tensors = dict[str, torch.Tensor]
 
@@ -58,71 +61,77 @@ def together() -> Iterator[None]:
 
 
 class Writer:
-    """Every rank makes the same calls. None holds more than one file's tensors at a time."""
+    """Each rank writes files of its own. A failure waits for `finish`, which all ranks call."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._groups = mcore_compat.process_groups()
         self._files: dict[Path, dict[str, int]] = {}
+        self._places: dict[str, tuple[Path, int]] = {}
         self._failure: Exception | None = None
 
-    def gather(
-        self,
-        units: Sequence[Tensors],
-        part_of: Callable[[str], torch.Tensor | None],
-        device: torch.device,
-        convert: Callable[[Tensors], Tensors],
-    ) -> None:
-        """Write this stage's tensors, which `units` outlines in the groups that `convert` needs.
+    def begin(self, outlines: Mapping[str, torch.Tensor]) -> None:
+        """Start a file of such tensors, for `put` to fill.
 
-        `part_of` gives a tensor of the whole shape that may be overwritten, or None.
+        The library writes only tensors that are all in memory, and one stack of experts may be too
+        large for that. So this writes the format's header itself.
         """
-        stage, sizes = self._groups.stage, [sum(x.nbytes for x in unit.values()) for unit in units]
-        shares = self._groups.tp.size() * self._groups.ep.size()
-        files = runs_within(sizes, min(SHARD_BYTES, sum(sizes) / shares))
-        for first in range(0, len(files), stage.size()):
-            held: Tensors = {}
-            for writer, run in enumerate(files[first : first + stage.size()]):
-                for unit in units[run]:
-                    wholes = {}
-                    for name, outline in unit.items():
-                        if (whole := part_of(name)) is None:
-                            whole = torch.full_like(outline, MISSING, device=device)
-                        if stage.size() > 1:
-                            dist.reduce(whole, op=dist.ReduceOp.MAX, group=stage, group_dst=writer)
-                        wholes[name] = whole
-                    if writer == stage.rank():
-                        held |= {name: x.cpu() for name, x in convert(wholes).items()}
-            self._write(held)
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        starts, end = {}, 0
+        # With the widest elements first, every tensor is aligned.
+        for name, x in sorted(outlines.items(), key=lambda item: -item[1].itemsize):
+            starts[name], end = end, end + x.nbytes
+            offsets = [starts[name], end]
+            header[name] = {"dtype": _DTYPES[x.dtype], "shape": x.shape, "data_offsets": offsets}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        path = self._new_file(outlines)
+        self._places = {name: (path, 8 + len(text) + start) for name, start in starts.items()}
+        self._attempt(lambda: path.write_bytes(len(text).to_bytes(8, "little") + text))
+
+    def put(self, name: str, values: torch.Tensor, index: int = 0) -> None:
+        """A tensor on the CPU that `begin` has named, or the slice of it at `index`."""
+        path, start = self._places[name]
+
+        def write() -> None:
+            with path.open("r+b") as file:
+                file.seek(start + index * values.nbytes)
+                file.write(values.reshape(-1).view(torch.uint8).numpy().data)
+
+        self._attempt(write)
 
     def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Write tensors that only this rank has."""
         items = list(tensors.items())
         for run in runs_within([x.nbytes for x in tensors.values()], SHARD_BYTES):
-            self._write(dict(items[run]))
+            path = self._new_file(part := dict(items[run]))
+            self._attempt(partial(save_file, part, path, metadata={"format": "pt"}))
 
     def finish(self) -> None:
         """Give the files transformers' names, and their index."""
-        world = self._groups.world
+        world = mcore_compat.process_groups().world
         with together():
             if self._failure:
                 raise self._failure
+            for path in self._files:
+                flush(path)
         files = {k: v for theirs in from_each(self._files, world) for k, v in theirs.items()}
         with together():
             if world.rank() == 0:
                 self._publish(files)
 
-    def _write(self, tensors: Tensors) -> None:
-        if not tensors or self._failure:
-            return
+    def _new_file(self, tensors: Mapping[str, torch.Tensor]) -> Path:
         path = self._folder / f"part-{dist.get_rank()}-{len(self._files)}"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, path, metadata={"format": "pt"})
-            flush(path)
-        except (OSError, SafetensorError) as error:  # The others still need this rank's parts.
-            self._failure = error
         self._files[path] = {name: x.nbytes for name, x in tensors.items()}
+        self._attempt(lambda: self._folder.mkdir(parents=True, exist_ok=True))
+        return path
+
+    def _attempt(self, work: Callable[[], object]) -> None:
+        """After a failure this rank goes on without writing: the others still need its parts."""
+        try:
+            if not self._failure:
+                work()
+        except (OSError, SafetensorError) as error:
+            self._failure = error
 
     def _publish(self, files: dict[Path, dict[str, int]]) -> None:
         homes: dict[str, str] = {}

@@ -50,13 +50,16 @@ class BlockFP8:
         self.rounded = False
         """Whether `encode` has changed a value."""
 
-    def decode(self, name: str, stored: torch.Tensor) -> torch.Tensor:
-        """The real values of a tensor of the checkpoint."""
-        if name not in self.scales:
-            self.dtypes[name] = str(stored.dtype).removeprefix("torch.")
-            if stored.dtype == torch.float32:
-                self.wide[name] = stored.to("cpu", copy=True)
-            return stored
+    def record(self, name: str, stored: torch.Tensor) -> None:
+        """Note the form of a tensor that is not quantized."""
+        self.dtypes[name] = str(stored.dtype).removeprefix("torch.")
+        if stored.dtype == torch.float32:
+            self.wide[name] = stored.clone()
+
+    def decode(
+        self, name: str, stored: torch.Tensor, index: int | slice, device: torch.device
+    ) -> torch.Tensor:
+        """The real values of a quantized tensor: all, or those of one expert in a stack."""
         scales = self.scales[name]
         blocks = [-(-n // size) for n, size in zip(stored.shape[-2:], self._block, strict=False)]
         if stored.dtype != CODES or scales.shape != (*stored.shape[:-2], *blocks):
@@ -64,7 +67,8 @@ class BlockFP8:
                 f"{name}{SUFFIX} of shape {tuple(scales.shape)} does not scale {self._block} "
                 f"blocks of {CODES}: {name} is {stored.dtype} of shape {tuple(stored.shape)}."
             )
-        return stored.float() * self._spread(scales, stored)
+        codes = stored[index].to(device)
+        return codes.float() * self._spread(scales[index], codes)
 
     def encode(self, name: str, values: torch.Tensor) -> dict[str, torch.Tensor]:
         """A block keeps its scale while it fits, so unchanged weights keep their bytes."""
@@ -72,7 +76,14 @@ class BlockFP8:
             return {name: wide.where(wide.to(values.dtype) == values, values)}
         if name not in self.scales:
             return {name: values.to(getattr(torch, self.dtypes[name]))}
-        old, dtype, values = self.scales[name], values.dtype, values.float()
+        old = self.scales[name]
+        codes, scales = torch.empty_like(values, dtype=CODES), torch.empty_like(old)
+        for index in range(len(values)) if values.dim() == 3 else [slice(None)]:  # By experts.
+            codes[index], scales[index] = self._quantize(values[index], old[index])
+        return {name: codes, name + SUFFIX: scales}
+
+    def _quantize(self, values: torch.Tensor, old: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        dtype, values = values.dtype, values.float()
         peaks = F.max_pool2d(values.abs()[None], tuple(self._block), ceil_mode=True)[0]
         new = peaks / _LARGEST
         if self._powers_of_two:
@@ -81,7 +92,7 @@ class BlockFP8:
         spread = self._spread(scales, values)
         codes = (values / spread.where(spread > 0, 1.0)).clamp(-_LARGEST, _LARGEST).to(CODES)
         self.rounded |= not (codes.float() * spread).to(dtype).equal(values.to(dtype))
-        return {name: codes, name + SUFFIX: scales}
+        return codes, scales
 
     def _spread(self, scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         rows, columns = (torch.arange(n, device=like.device) for n in like.shape[-2:])

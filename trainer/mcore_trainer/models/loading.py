@@ -14,6 +14,7 @@ from megatron.core import tensor_parallel
 from ..errors import InputError
 from .files import Reader
 from .fp8 import CODES, SUFFIX, BlockFP8
+from .lora import Lora
 from .model import Model
 from .shards import Outline
 from .source import Source, weight_files
@@ -31,6 +32,7 @@ def load(
     device: torch.device,
     overrides: dict[str, Any],
     *,
+    lora: Lora | None = None,
     critic: bool = False,
     exportable: bool = True,
     independent: bool = False,
@@ -41,9 +43,11 @@ def load(
     if source.starts_at_random:
         logger.warning("%s has no weights, so the model starts from random ones.", source.folder)
         model = _at_random(build, source, device, overrides)
+        if lora:
+            model.adapt(*lora)
     else:
         files = Reader(weight_files(source.folder))
-        _fill(model := build(overrides), files, critic=critic, carries=leads)
+        _fill(model := build(overrides), files, lora, critic=critic, carries=leads)
     if leads and model.why_not_fused:
         logger.warning(
             "The fused layers are off because of %s. mcore's own layers run instead, and compute "
@@ -53,7 +57,7 @@ def load(
     return model
 
 
-def _fill(model: Model, files: Reader, *, critic: bool, carries: bool) -> None:
+def _fill(model: Model, files: Reader, lora: Lora | None, *, critic: bool, carries: bool) -> None:
     """The model that `carries` also keeps what only an export needs."""
     source, device = model.source, model.device
     stored = model.stored = Stored.of(files.homes)
@@ -74,21 +78,24 @@ def _fill(model: Model, files: Reader, *, critic: bool, carries: bool) -> None:
                 f"{files.homes[name]}: {name} has shape {files.shapes[name]}, "
                 f"but config.json gives {part.shape}."
             )
+    if lora:  # It may refuse its targets, and nobody should wait for the weights to learn that.
+        model.adapt(*lora)
     if _HEAD in names and _HEAD not in parts and not critic:
         _check_tied(files, f"{stored.prefix}embed_tokens.weight")
-
-    def read(name: str) -> torch.Tensor:
-        return _real(source, stored, name, files[name].to(device))
-
-    for shard, values in read_shards(model, shards, outline, read):
+    decode = partial(_real, source, stored, device)
+    for shard, values in read_shards(model, shards, outline, files.__getitem__, decode):
         shard.tensor.detach().copy_(values)
+    if model.adapter:
+        model.adapter.rebase()
     if carries:
         for name in sorted(carried):
             kind = torch.bfloat16 if (tensor := files[name]).dtype == CODES else tensor.dtype
-            stored.carried[name] = _real(source, stored, name, tensor).to(kind, copy=True)
+            stored.carried[name] = _real(source, stored, tensor.device, name, tensor).to(
+                kind, copy=True
+            )
         if stored.fp8:  # This rank records the form of the other ranks' tensors too.
-            for name in sorted(parts.keys() - stored.fp8.scales.keys()):
-                stored.fp8.decode(name, files[name])
+            for name in sorted((parts.keys() | carried) - stored.fp8.scales.keys()):
+                stored.fp8.record(name, files[name])
 
 
 def _at_random(
@@ -105,13 +112,23 @@ def _at_random(
         return build(fields)
 
 
-def _real(source: Source, stored: Stored, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.element_size() == 1 and not (stored.fp8 and name in stored.fp8.scales):
+def _real(
+    source: Source,
+    stored: Stored,
+    device: torch.device,
+    name: str,
+    tensor: torch.Tensor,
+    index: int | slice = slice(None),
+) -> torch.Tensor:
+    """FP8 is decoded on the device. Any other tensor stays mapped from its file."""
+    if stored.fp8 and name in stored.fp8.scales:
+        return stored.fp8.decode(name, tensor, index, device)
+    if tensor.element_size() == 1:
         raise InputError(
             f"{source.folder}: {name} is {tensor.dtype}, and so needs both {name}{SUFFIX} and a "
             "quantization_config in config.json."
         )
-    return stored.fp8.decode(name, tensor) if stored.fp8 else tensor
+    return tensor[index]
 
 
 def _refuse(source: Source, problem: str, names: Collection[str]) -> None:

@@ -33,6 +33,13 @@ PartsOf = Callable[[Mapping[str, torch.Tensor]], dict[str, Part]]
 _NEVER = re.compile(r"embed_tokens|lm_head|\.mlp\.gate$|\.experts\.|\.indexer\.")
 
 
+class Lora(NamedTuple):
+    rank: int
+    alpha: float
+    targets: Targets
+    excluded: Targets | None
+
+
 class _Pair(torch.nn.Module):
     """The adapter of one transformers module, which may be some rows of an mcore weight.
 
@@ -96,6 +103,11 @@ class Adapter(torch.nn.Module):
     @property
     def bases(self) -> list[torch.Tensor]:
         return [merged.base for merged in self._merged]
+
+    def rebase(self) -> None:
+        """Take the weights' present values as the base. The factors must be untrained."""
+        for merged in self._merged:
+            merged.base.copy_(merged.shard.tensor.detach())
 
     def _flat(self) -> torch.Tensor:
         return torch.cat([factor.detach().flatten() for factor in self.parameters()])

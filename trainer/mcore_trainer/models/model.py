@@ -22,11 +22,16 @@ from .routing import Router
 from .shards import Shard, locate
 from .source import Source
 from .stack import Stack
+from .stages import FIRST, LAST, check_stages
 from .stored import Stored
 
-_LATENT_NORM_EPS = 1e-6  # DeepSeek's two latent norms do not follow `rms_norm_eps`.
 _ADDED = re.compile(r"^value_head\.|\.lora_[AB]$")
 _KEPT_IN_FP32 = ("A_log", "dt_bias", "out_norm.weight")  # Qwen3.5 stores two of them so.
+_OTHER_SPLITS = (
+    "pipeline_model_parallel_layout",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
 
 
 class Model(GPTModel):
@@ -54,6 +59,7 @@ class Model(GPTModel):
         if not latent and not partial and factor != 1:  # On queries and keys, so twice on scores.
             fields["softmax_scale"] = factor**2 * width**-0.5
         groups = mcore_compat.process_groups()
+        check_stages(hf, groups.pp.size(), overrides.get(FIRST), overrides.get(LAST))
         is_split = max(x.size() for x in (groups.model, groups.cp, groups.ep)) > 1
         peers = groups.model if independent and not is_split else groups.world
         stack = Stack.common(device, dtype, peers)
@@ -84,13 +90,11 @@ class Model(GPTModel):
         self.source = source
         self.stored = Stored()
         self.adapter: Adapter | None = None
-        self.latent_norm_eps = _LATENT_NORM_EPS
         self.rope_factor = factor if latent or partial else 1.0
         self.rotary_pos_emb = Rotary(inv_freq.to(device), factor if latent else None)
         for layer in self.decoder.layers:
             if latent:
                 layer.self_attention.rotary_pos_emb = self.rotary_pos_emb
-                mcore_compat.set_latent_norm_eps(layer.self_attention, self.latent_norm_eps)
             core = getattr(layer.self_attention, "core_attention", None)
             if partial and factor != 1 and hasattr(layer.self_attention, "q_layernorm"):
                 scale_rotated(layer.self_attention, 2 * len(inv_freq), factor)
@@ -187,6 +191,8 @@ def _config(dtype: torch.dtype, device: torch.device, stack: Stack, fields: dict
             # Outside mcore's schedules, nothing would renew the cache of FP8 weights.
             "disable_parameter_transpose_cache": True,
         }
+    if "dsa_indexer_topk_freq" in fields and any(map(fields.get, _OTHER_SPLITS)):
+        raise InputError(f"Layers that share DSA indices are split only by {FIRST} and {LAST}.")
     if fields.get("fp8_param"):
         raise InputError("fp8_param is not supported: rollouts and exports read bfloat16 weights.")
     return mcore_compat.transformer_config(dtype=dtype, use_te=use_te, **defaults | fields)

@@ -53,7 +53,7 @@ def save(model: Model, folder: Path, *, quantize: bool) -> None:
 def _of_first_replica(shard: Shard) -> torch.Tensor | None:
     groups = mcore_compat.process_groups()
     replicas = groups.expert_replicas if shard.is_expert else groups.replicas
-    return None if replicas.rank() else shard.tensor.detach().clone()
+    return None if replicas.rank() else shard.tensor.detach()
 
 
 def _write_companions(model: Model, folder: Path, factors: Mapping[str, torch.Tensor]) -> None:

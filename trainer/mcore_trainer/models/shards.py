@@ -47,26 +47,31 @@ class Shard:
         if not self.spans:
             return whole
         local = whole.new_zeros(self.tensor.shape)
-        for ours, theirs in self._pairs(local, whole):
-            ours.copy_(theirs)
+        for start, piece in self._pieces(local):
+            piece.copy_(whole.narrow(self.dim, start, piece.shape[self.dim]))
         return local
 
     def spread(self, local: torch.Tensor, elsewhere: float) -> torch.Tensor:
         """A whole tensor with `local` in this rank's place."""
-        if not self.spans:
-            return local
-        whole = local.new_full(self.shape, elsewhere)
-        for ours, theirs in self._pairs(local, whole):
-            theirs.copy_(ours)
-        return whole
+        return self.rows(local, range(self.shape[0]), elsewhere) if self.spans else local
 
-    def _pairs(self, local: torch.Tensor, whole: torch.Tensor) -> Iterable[tuple[Any, Any]]:
+    def rows(self, local: torch.Tensor, rows: range, elsewhere: float) -> torch.Tensor:
+        """Some rows of that whole tensor, in new memory."""
+        if not self.spans:
+            return local[rows.start : rows.stop].clone()
+        chunk = local.new_full((len(rows), *self.shape[1:]), elsewhere)
+        for start, piece in self._pieces(local):
+            if self.dim:
+                chunk.narrow(1, start, piece.shape[1]).copy_(piece[rows.start : rows.stop])
+            elif (low := max(start, rows.start)) < (high := min(start + len(piece), rows.stop)):
+                chunk[low - rows.start : high - rows.start] = piece[low - start : high - start]
+        return chunk
+
+    def _pieces(self, local: torch.Tensor) -> Iterable[tuple[int, torch.Tensor]]:
+        """Each piece of a local tensor, after its start in the whole one."""
         ends = accumulate(length for _, length in self.spans)
         for (start, length), end in zip(self.spans, ends, strict=True):
-            yield (
-                local.narrow(self.dim, end - length, length),
-                whole.narrow(self.dim, start, length),
-            )
+            yield start, local.narrow(self.dim, end - length, length)
 
 
 class Outline(NamedTuple):

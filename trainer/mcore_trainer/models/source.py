@@ -132,6 +132,17 @@ class Source:
         return self.config.get_text_config()
 
     @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its response may have together.
+
+        Qwen's way to turn YaRN on leaves `max_position_embeddings` at the unextended length.
+        """
+        rope, length = self.text.rope_parameters, self.text.max_position_embeddings
+        if rope["rope_type"] != "yarn":
+            return length
+        return max(length, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))
+
+    @property
     def starts_at_random(self) -> bool:
         """GDN2 has no published weights, so a folder without any asks for new ones."""
         kinds = {".safetensors", ".bin", ".pt"}

@@ -14,6 +14,7 @@ from .names import Part
 
 _NESTED = "model.language_model."
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(\w+)\.weight")
+_MCORE_EXPERT = re.compile(r"decoder\.(.*\.experts)\.local_experts\.(\d+)\.linear_fc(\d)\.weight")
 
 
 @dataclass
@@ -35,11 +36,18 @@ class Stored:
         parts = {re.sub(r"^model\.", self.prefix, name): part for name, part in parts.items()}
         return _stack_experts(parts) if self.stacked_experts else parts
 
+    def stack_of(self, name: str) -> tuple[str, int] | None:
+        """For an mcore tensor that is stored in a stack of experts: its name, and the index."""
+        if not self.stacked_experts or not (match := _MCORE_EXPERT.fullmatch(name)):
+            return None
+        kind = "gate_up_proj" if match[3] == "1" else "down_proj"
+        return f"{self.prefix}{match[1]}.{kind}", int(match[2])
+
     def units(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
         """mcore's tensors in the smallest groups that make up whole stored ones."""
         units: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, tensor in tensors.items():
-            key = re.sub(r"local_experts\.\d+", "", name) if self.stacked_experts else name
+            key, _ = self.stack_of(name) or (name, 0)
             units[key][name] = tensor
         return list(units.values())
 

@@ -91,10 +91,10 @@ def _by_head(x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
 class MLA:
     """Caches only the latent. Decoding folds the up projection into the query and the output."""
 
-    def __init__(self, weights: Weights, config: Any, scale: float, eps: float) -> None:
+    def __init__(self, weights: Weights, config: Any, scale: float) -> None:
         self.weights = weights
         self.scale = scale
-        self.eps = eps
+        self.eps = config.layernorm_epsilon
         self.tp = process_groups().tp
         self.heads = config.num_attention_heads // self.tp.size()
         self.rank = config.kv_lora_rank
@@ -152,11 +152,15 @@ class MLP:
 
 
 class Experts:
-    """The ranks of an expert-parallel group must call it together, with equally many tokens."""
+    """The ranks of an expert-parallel group must call it together, with equally many tokens.
 
-    def __init__(self, weights: Weights, router: Any) -> None:
+    Each rank sees all ranks' tokens, but only `at_once` of them at a time, to bound its memory.
+    """
+
+    def __init__(self, weights: Weights, router: Any, at_once: int) -> None:
         self.router = router
         self.ep = process_groups().ep
+        self.own_at_once = max(at_once // self.ep.size(), 1)
         count = len(router.weight) // self.ep.size()
         self.first = count * self.ep.rank()
         experts = [f"experts.local_experts.{number}" for number in range(count)]
@@ -169,10 +173,14 @@ class Experts:
         """Appends its choice of experts to `routes`."""
         chosen, gates = self.router.choose(self.router.gating(x))
         routes.append(chosen)
-        if self.ep.size() == 1:
-            mixed = mix_experts(x, chosen, gates, self.up, self.down)
-        else:
-            tokens, chosen, gates = (joined(y, self.ep) for y in (x, chosen, gates))
-            own = mix_experts(tokens, chosen - self.first, gates, self.up, self.down, partial=True)
-            mixed = share_of_sum(own, self.ep)
+        chunks = zip(*(y.split(self.own_at_once) for y in (x, chosen, gates)), strict=True)
+        outputs = [self._mix(*chunk) for chunk in chunks]
+        mixed = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return mixed if self.shared is None else mixed + self.shared(x)
+
+    def _mix(self, x: torch.Tensor, chosen: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        if self.ep.size() == 1:
+            return mix_experts(x, chosen, gates, self.up, self.down)
+        x, chosen, gates = (joined(y, self.ep) for y in (x, chosen, gates))
+        own = mix_experts(x, chosen - self.first, gates, self.up, self.down, partial=True)
+        return share_of_sum(own, self.ep)

@@ -22,6 +22,8 @@ from .blocks import GQA, MLA, MLP, Experts, Prompts
 from .gdn import GDN
 from .indexer import Indexer
 
+_AT_ONCE = 8192  # Tokens that go through a layer's experts together. More would gain no speed.
+
 
 class _Layer(NamedTuple):
     attention_norm: torch.Tensor
@@ -31,7 +33,7 @@ class _Layer(NamedTuple):
     mlp: MLP | Experts
 
 
-def _layer(model: Model, module: Any, weights: Weights, max_length: int) -> _Layer:
+def _layer(model: Model, module: Any, weights: Weights, max_length: int, at_once: int) -> _Layer:
     of_attention, of_mlp = within(weights, "self_attention"), within(weights, "mlp")
     attention: GQA | MLA | GDN
     indexer = None
@@ -39,13 +41,14 @@ def _layer(model: Model, module: Any, weights: Weights, max_length: int) -> _Lay
         attention = GDN(of_attention, model.config)
     elif model.config.multi_latent_attention:
         scale = module.self_attention.softmax_scale
-        attention = MLA(of_attention, model.config, scale, model.latent_norm_eps)
+        attention = MLA(of_attention, model.config, scale)
         of_indexer = within(of_attention, "core_attention.indexer")
         if of_indexer and max_length > model.config.dsa_indexer_topk:
             indexer = Indexer(of_indexer, model.config, attention)
     else:
         attention = GQA(of_attention, model.config)
-    mlp = Experts(of_mlp, module.mlp.router) if "router.weight" in of_mlp else MLP(of_mlp)
+    is_moe = "router.weight" in of_mlp
+    mlp = Experts(of_mlp, module.mlp.router, at_once) if is_moe else MLP(of_mlp)
     norms = weights["input_layernorm.weight"], weights["pre_mlp_layernorm.weight"]
     return _Layer(norms[0], indexer, attention, norms[1], mlp)
 
@@ -53,12 +56,13 @@ def _layer(model: Model, module: Any, weights: Weights, max_length: int) -> _Lay
 class Decoder:
     """Holds the model's parameters themselves, so every update shows at once."""
 
-    def __init__(self, model: Model, max_length: int) -> None:
+    def __init__(self, model: Model, max_length: int, max_prefill_tokens: int = _AT_ONCE) -> None:
         self._model = model
+        at_once = min(max_prefill_tokens, _AT_ONCE)
         eps, centered = model.config.layernorm_epsilon, model.config.layernorm_zero_centered_gamma
         self._norm = partial(rms_norm, eps=eps, centered=centered)
         self._layers = [
-            _layer(model, x, named_weights(x), max_length) for x in model.decoder.layers
+            _layer(model, x, named_weights(x), max_length, at_once) for x in model.decoder.layers
         ]
         blocks = [block for x in self._layers for block in (x.indexer, x.attention) if block]
         config, self._groups = model.config, process_groups()

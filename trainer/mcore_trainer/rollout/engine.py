@@ -26,6 +26,7 @@ class Engine:
 
     The cache has room for `max_sequences` of `max_length` tokens, or else takes `memory_fraction`
     of the free memory. The CUDA graphs are kept from call to call; nothing cached is reused.
+    As in verl, a response also ends where it and its prompt fill the model's context.
     All ranks of a split model call it together, tensor and pipeline ranks with the same arguments.
     """
 
@@ -42,12 +43,13 @@ class Engine:
     ) -> None:
         self._model = model
         self._addresses = self._weight_addresses()
-        self._max_length = max_length
+        self._context = model.source.context_length
+        self._max_length = max_length = min(max_length, self._context)
         self._max_prefill_tokens = max_prefill_tokens
         on_gpu = model.device.type == "cuda"
         # Between two looks by the host. On the CPU looking is cheap, and idle rows are not.
         self._steps = 16 if on_gpu else 4
-        decoder = Decoder(model, max_length)
+        decoder = Decoder(model, max_length, max_prefill_tokens)
         self._rows, self._pages = self._share_out(decoder, max_sequences, memory_fraction)
         self._cache = Cache(
             [((self._pages * PAGE, *shape), dtype) for shape, dtype in decoder.cache_rows],
@@ -77,7 +79,10 @@ class Engine:
             self._generator.manual_seed(seed)
         if self._largest(self._cache.acquire()):
             self.runner.forget_graphs()
-        groups = [[Sample(prompt, sampling.max_new_tokens) for _ in range(n)] for prompt in prompts]
+        groups = [
+            [Sample(x, min(sampling.max_new_tokens, self._context - len(x))) for _ in range(n)]
+            for x in prompts
+        ]
         scheduler = Scheduler(groups, self._pages, PAGE, self._rows, self._steps)
         while self._round(scheduler, sampling):
             pass
@@ -123,10 +128,12 @@ class Engine:
     def _check(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> None:
         if self._weight_addresses() != self._addresses:
             raise RuntimeError("The model's weights moved after its rollout engine was built.")
-        room = self._max_length - sampling.max_new_tokens
+        is_capped = self._max_length == self._context
+        room = self._max_length - (1 if is_capped else sampling.max_new_tokens)
+        reason = f", as the model's context has {self._context}" if is_capped else ""
         for prompt in prompts:
             if not 0 < len(prompt) <= room:
-                raise InputError(f"A prompt has {len(prompt)} tokens; 1 to {room} fit.")
+                raise InputError(f"A prompt has {len(prompt)} tokens; 1 to {room} fit{reason}.")
             if min(prompt) < 0 or max(prompt) >= self._model.vocab_size:
                 raise InputError("A prompt has a token outside the model's vocabulary.")
 

@@ -147,7 +147,7 @@ def test_idle_keys_are_reported_once_and_change_nothing(caplog):
     ],
 )
 def test_bad_settings_stop_the_command_with_a_message(override, message, demo, capsys):
-    assert main(["train", str(CONFIG), *demo, override]) == 2
+    assert main(["train", "--dry-run", str(CONFIG), *demo, override]) == 2
     assert message in capsys.readouterr().err
 
 

@@ -258,6 +258,13 @@ def test_a_folder_or_glob_gives_its_shards_in_order(entry, shards, tokenizer, tm
     assert [x[0] for x in contents(f"{tmp_path}/{entry}", tokenizer)] == [[0], [1], [2]]
 
 
+def test_linked_folders_are_read_and_no_shard_twice(shards, tokenizer, tmp_path):
+    (folder := tmp_path / "links").mkdir()
+    for name in ("latest", "v1"):
+        (folder / name).symlink_to(shards)
+    assert [x[0] for x in contents(folder, tokenizer)] == [[0], [1], [2]]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

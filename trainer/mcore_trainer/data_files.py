@@ -6,7 +6,7 @@ import glob
 import re
 from pathlib import Path
 
-from .errors import InputError
+from .errors import InputError, reading
 from .rows import SUFFIXES
 
 # The datasets library writes these beside the data.
@@ -17,9 +17,11 @@ _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 def data_files(entry: str) -> list[Path]:
     """A file, or else the shards in a folder or under a glob, in the order of their names."""
     path = Path(entry).expanduser()
+    with reading(path):
+        exists = path.exists()
     if path.is_dir():
         shards = _in_folder(path)
-    elif path.exists() or not glob.has_magic(entry):
+    elif exists or not glob.has_magic(entry):
         return [path]
     else:
         # Path.glob takes no absolute pattern, and would match hidden files.
@@ -27,7 +29,8 @@ def data_files(entry: str) -> list[Path]:
         shards = [x for match in matches for x in _matched(match)]
     if not shards:
         raise InputError(f"{entry} holds no file that ends in one of {', '.join(SUFFIXES)}.")
-    shards = sorted(set(shards))
+    # Links and overlapping matches may lead to one file in several ways.
+    shards = list({x.parent.resolve() / x.name: x for x in sorted(shards)}.values())
     _refuse_copies(entry, shards)
     return shards
 
@@ -45,8 +48,10 @@ def _matched(path: Path) -> list[Path]:
 
 def _in_folder(folder: Path) -> list[Path]:
     """Hidden names, and those that start with `_`, belong to the tools that wrote the shards."""
-    names = [x.relative_to(folder) for x in folder.rglob("*") if _is_shard(x) and not x.is_dir()]
-    names = sorted(x for x in names if not any(part[0] in "._" for part in x.parts))
+    # Path.rglob would pass over a linked folder.
+    names = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)))  # noqa: PTH207
+    names = [x for x in names if _is_shard(x) and not (folder / x).is_dir()]
+    names = [x for x in names if not any(part.startswith("_") for part in x.parts)]
     held_out = [x for x in names if _HELD_OUT & set(re.findall("[a-z]+", str(x).lower()))]
     if held_out and (others := [x for x in names if x not in held_out]):
         raise InputError(

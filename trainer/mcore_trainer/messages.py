@@ -21,14 +21,14 @@ def chat_or_text(prompt: Any, column: str) -> Chat | str:
     if isinstance(prompt, list):
         prompt = [_message(message, column) for message in prompt]
     elif not isinstance(prompt, str):
-        raise _malformed(column)
+        raise _malformed(column, f"it is of type {type(prompt).__name__}")
     if not (prompt if isinstance(prompt, str) else any(x["content"] for x in prompt)):
         raise InputError(f"{column} is empty")
     return prompt
 
 
-def _malformed(column: str) -> InputError:
-    return InputError(f"{column} must be text or a list of {{role, content}} texts")
+def _malformed(column: str, fault: str) -> InputError:
+    return InputError(f"{column} must be text or a list of {{role, content}} texts, but {fault}")
 
 
 def _unpacked(text: str, column: str) -> Any:
@@ -54,12 +54,12 @@ def _names_a_speaker(message: dict[str, Any]) -> bool:
 
 def _message(message: Any, column: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise _malformed(column)
+        raise _malformed(column, "a message has no role")
     if isinstance(content := message.get("content"), list):
         # Few templates of text models take parts. Those that do put nothing between them.
         return message | {"content": "".join(_part(part, column) for part in content)}
     if not isinstance(content, str):
-        raise _malformed(column)
+        raise _malformed(column, f"the {message['role']} message has no text as its content")
     return message
 
 
@@ -69,5 +69,5 @@ def _part(part: Any, column: str) -> str:
             raise InputError(f"{column}: only text is supported, not a part of type {kind!r}")
         part = part.get("text")
     if not isinstance(part, str):
-        raise _malformed(column)
+        raise _malformed(column, "a part of a message has no text")
     return part

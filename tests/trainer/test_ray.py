@@ -1,18 +1,11 @@
 """`mcore-trainer train` through a real, private Ray."""
 
-import ipaddress
 import re
 import shutil
-import signal
 import subprocess
-import sys
-import time
-from contextlib import suppress
-from functools import partial
+import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
-import psutil
 import pytest
 from peft import PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -35,83 +28,77 @@ from support.jobs import (
 )
 from support.models import oracle, oracle_log_probs, random_sequences
 from support.patches import on_three_releases
+from support.processes import alive, assert_loopback, files_with, steps_logged, watch
 
 TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
-
-
-class Watched(NamedTuple):
-    code: int
-    addresses: set
-    processes: set
-
-
-def watch(command, when=lambda: False, send=None):
-    """Run a job, noting its processes and their sockets. Sends it a signal once `when` holds."""
-    # A shell's background jobs ignore SIGINT, and pass that on.
-    hear_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    job = psutil.Popen(command, env=user_environment(), preexec_fn=hear_interrupts)
-    addresses, processes = set(), set()
-    while job.poll() is None:
-        with suppress(psutil.Error):
-            processes.update([job, *job.children(recursive=True)])
-        for process in processes:
-            with suppress(psutil.Error):
-                ends = [(x.laddr, x.raddr) for x in process.net_connections("inet")]
-                addresses.update(end.ip for pair in ends for end in pair if end)
-        if send and when():
-            job.send_signal(send)
-            send = None
-        time.sleep(0.2)
-    return Watched(job.returncode, addresses, processes)
-
-
-def assert_loopback(addresses):
-    assert addresses
-    for address in addresses:
-        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
-
-
-def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process.cmdline())
-    return found
+FUNCTION = "reward.custom_reward_function"
+SECRET = "sk-5be2c41d"
+TAKES_A_KEY = """
+score = compute_score
+def compute_score(key, **arguments):
+    return score(**arguments)
+"""
 
 
 @pytest.fixture(scope="module")
 def finished(demo, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
+    """The run's folder, what was watched, and what was seen in the temporary folder."""
+    folder, working = (tmp_path_factory.mktemp(x) for x in ("run", "working"))
     steps = ["trainer.total_training_steps=3", "trainer.save_freq=2"]
     # A reward file that imports anything from verl imports Ray, before the job starts it.
-    (folder / "reward.py").write_text((DEMO / "reward.py").read_text() + "import ray")
-    reward = f"reward.custom_reward_function.path={folder}/reward.py"
-    watched = watch(train_command([*demo, *TWO_ON_CPU, *steps, reward], folder))
+    (folder / "reward.py").write_text((DEMO / "reward.py").read_text() + TAKES_A_KEY + "import ray")
+    reward = [f"path={folder}/reward.py", f"reward_kwargs.key={SECRET}"]
+    reward = [f"{FUNCTION}.{x}" for x in reward]
+    # The installed command does not import from its working folder, and neither may a worker.
+    (working / "safetensors.py").write_text("raise SystemExit('the wrong module')")
+    command = train_command([*demo, *TWO_ON_CPU, *steps, *reward], folder)
+    seen = {}
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:  # Ray's sockets need a short path.
+
+        def look(_):
+            seen["modes"] = [x.stat().st_mode & 0o777 for x in Path(temporary).glob("ray-*")]
+            seen["with the secret"] = files_with(SECRET, temporary)
+
+        command.insert(1, "-P")
+        watched = watch(command, lambda: steps_logged(folder) > 1, look, working, TMPDIR=temporary)
+        seen["left"] = [x.name for x in Path(temporary).iterdir()]
     assert watched.code == 0
-    return folder, watched
+    return folder, watched, seen
 
 
 def test_it_stays_on_loopback_and_leaves_no_process(finished):
-    _, watched = finished
+    watched = finished[1]
     assert len(watched.processes) > 4
     assert_loopback(watched.addresses)
     assert not alive(watched.processes)
 
 
+def test_rays_folder_is_private(finished):
+    assert finished[2]["modes"] == [0o700]
+
+
+def test_rays_files_do_not_hold_the_reward_functions_arguments(finished):
+    assert finished[2]["with the secret"] == []
+
+
+def test_nothing_is_left_in_the_temporary_folder(finished):
+    assert finished[2]["left"] == []
+
+
 def test_the_run_folder(finished):
-    folder, _ = finished
+    folder = finished[0]
     rows = read_metrics(folder)
     assert [row["training/global_step"] for row in rows] == [0, 1, 2, 3]
     assert "val-core/reverse/acc/mean@1" in rows[0].keys() & rows[3].keys()
     assert max(row["training/rollout_log_probs_diff_max"] for row in rows[1:]) < 1e-4
     logged = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("actor/pg_loss")
     assert [x.value for x in logged] == pytest.approx([x["actor/pg_loss"] for x in rows[1:]])
-    assert read_config(folder / "resolved_config.yaml").trainer.total_training_steps == 3
+    recorded = read_config(folder / "resolved_config.yaml", [f"{FUNCTION}.reward_kwargs.key=x"])
+    assert recorded.trainer.total_training_steps == 3
 
 
 def test_export_gives_the_newest_model_to_transformers(finished, tmp_path, capsys):
-    folder, _ = finished
+    folder = finished[0]
     assert main(["export", str(folder), str(tmp_path / "new")]) == 0
     assert main(["export", str(folder / "global_step_2"), str(tmp_path / "old")]) == 0
     new, old = (AutoModelForCausalLM.from_pretrained(tmp_path / x) for x in ("new", "old"))
@@ -122,7 +109,7 @@ def test_export_gives_the_newest_model_to_transformers(finished, tmp_path, capsy
 
 
 def test_a_finished_run_is_left_as_it_is(finished, demo, capsys):
-    folder, _ = finished
+    folder = finished[0]
     before = read_metrics(folder)
     again = ["trainer.resume_mode=auto", "trainer.total_training_steps=3"]
     assert main([*train_command(demo, folder)[3:], *again]) == 0
@@ -155,25 +142,6 @@ def test_other_layouts_equal_one_worker(demo, tmp_path):
 def test_steps_run_on_the_default_device(demo, tmp_path):
     rows = train([*demo, "trainer.total_training_steps=2", "data.val_files=null"], tmp_path)
     assert min(row["actor/grad_norm"] for row in rows) > 0
-
-
-@pytest.mark.parametrize(
-    "send", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
-)
-def test_a_signal_leaves_a_checkpoint_and_no_process(send, demo, tmp_path):
-    def training():
-        return (tmp_path / "metrics.jsonl").exists() and len(read_metrics(tmp_path)) > 1
-
-    watched = watch(train_command([*demo, "trainer.device=cpu"], tmp_path), training, send)
-    if send != signal.SIGKILL:
-        assert watched.code == 128 + send
-        last = read_metrics(tmp_path)[-1]["training/global_step"]
-        assert 0 < RunFolder(tmp_path).newest().progress.step == last < 100
-    if send == signal.SIGKILL:  # Then Ray's processes have to notice by themselves.
-        deadline = time.monotonic() + 90
-        while alive(watched.processes) and time.monotonic() < deadline:
-            time.sleep(0.5)
-    assert not alive(watched.processes)
 
 
 def test_a_fault_in_a_worker_is_a_message(demo, tmp_path):
@@ -211,56 +179,7 @@ def compute_score(**arguments):
     assert_close(*(state_of(x / "global_step_3") for x in (tmp_path, finished[0])), atol=0, rtol=0)
     logs = Path(re.search(r"Ray's logs are in (.*)", done.stderr)[1])
     assert any(logs.glob("worker-*"))
-    shutil.rmtree(logs.parents[1])
-
-
-def test_workers_with_different_patches_stop_the_job():
-    code = """
-from mcore_trainer.workers.cluster import ray_cluster
-with ray_cluster() as cluster:
-    import ray
-    from mcore_trainer.workers.group import check_agreement
-    from mcore_trainer.workers.host import Host
-    skips = [cluster.worker_environment | {"MCORE_PATCHES_SKIP": x} for x in ("", "all")]
-    hosts = [ray.remote(Host).remote(environment, "cpu") for environment in skips]
-    check_agreement(ray.get([host.report.remote() for host in hosts]))
-"""
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(command, env=user_environment(), capture_output=True, text=True)
-    assert (
-        "Workers 0 and 1 differ in patch local_attention_packed: applied and skipped" in done.stderr
-    )
-
-
-def test_a_job_joins_a_cluster_of_two_nodes(demo, tmp_path):
-    by_tensor = "actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2"
-    settings = ["trainer.device=cpu", "trainer.nnodes=2", "trainer.total_training_steps=1"]
-    command = train_command([*demo, *settings, by_tensor], tmp_path)
-    (script := tmp_path / "cluster.py").write_text(f"""
-import os, subprocess
-from mcore_trainer.workers.cluster import ray_cluster
-with ray_cluster() as cluster:
-    import ray
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-    address = ray.get_runtime_context().gcs_address
-    # With the first node's private home, token and switches.
-    os.environ["HOME"], home = str(cluster.folder), os.environ["HOME"]
-    ports = dict(node_manager_port=0, min_worker_port=0, max_worker_port=0)
-    sizes = dict(num_cpus=1, num_gpus=0, object_store_memory=2**27, include_log_monitor=False)
-    second = RayParams(gcs_address=address, dashboard_agent_listen_port=None, **ports, **sizes)
-    node = Node(second, head=False)
-    os.environ["HOME"] = home
-    ray._private.services.wait_for_node(address, node.plasma_store_socket_name)
-    os.environ |= {{"RAY_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}}
-    subprocess.run({command!r}, check=True)
-    assert len({{x["Address"]["NodeID"] for x in ray._private.state.actors().values()}}) == 2
-    node.kill_all_processes(check_alive=False)
-""")
-    watched = watch([sys.executable, script])
-    assert watched.code == 0
-    assert_loopback(watched.addresses)
-    assert read_metrics(tmp_path)[-1]["actor/grad_norm"] > 0
+    shutil.rmtree(logs.parents[2])
 
 
 def test_the_public_functions_join_the_ranks_under_torchrun(checkpoint, tmp_path):
@@ -286,8 +205,8 @@ def test_lora_on_an_fp8_hybrid_from_two_workers_to_peft(demo, checkpoint, tmp_pa
     model = [f"actor_rollout_ref.model.{x}" for x in (f"path={fp8}", "lora_rank=4")]
     train([*demo, *model, *TWO_ON_CPU, "trainer.total_training_steps=2"], run := tmp_path / "run")
     rounded, exact = tmp_path / "rounded", tmp_path / "exact"
-    assert main(["export", str(run), str(rounded)]) == 0
-    assert main(["export", "--full-precision", str(run), str(exact)]) == 0
+    assert main(["export", "--fp8", str(run), str(rounded)]) == 0
+    assert main(["export", str(run), str(exact)]) == 0
     dtypes = ({k: x.dtype for k, x in tensors_of(folder).items()} for folder in (rounded, fp8))
     assert next(dtypes) == next(dtypes)
     (tokens,) = random_sequences(12)

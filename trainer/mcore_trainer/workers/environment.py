@@ -40,7 +40,8 @@ def passed_on(environment: Mapping[str, str]) -> Passed:
 
 
 def set_defaults(defaults: Mapping[str, str]) -> None:
-    """Set those that this process lacks, apart from paths into folders that its machine lacks."""
+    """Set those that this process lacks, apart from paths that it can neither read nor make."""
     for name, value in defaults.items():
-        if not value.startswith("/") or os.access(Path(value).parent, os.X_OK):
+        path = Path(value)
+        if not path.is_absolute() or os.access(path, os.R_OK) or os.access(path.parent, os.W_OK):
             os.environ.setdefault(name, value)

@@ -14,6 +14,7 @@ from megatron.core.tensor_parallel import random
 from mcore_compat import process_groups
 from mcore_patches.fixes import PATCHES
 from mcore_patches.fixes.source import ABSORBED
+from support.jobs import ROOT, run_python
 from support.models import random_sequences, save_tiny
 from support.patches import failing, on_three_releases, release_in
 from support.stock import packed_log_probs, save_for_stock, stock_model
@@ -95,3 +96,25 @@ def test_a_failed_fix_stops_only_the_job_that_needs_it(name, folder):
             job(folder)
         if not all_need_it:
             dense()
+
+
+def test_mcore_imports_and_trains_a_dense_model_after_all_other_layers_fixes_have_failed():
+    """mcore runs some of its code as it is imported, and that must not meet a guard."""
+    names = [x for x in FIXES if re.match("dsa|mla|flash|gdn|mtp|router|expert|moe", x)]
+    code = f"""import os, sys
+from dataclasses import replace
+import mcore_patches, torch
+from mcore_patches.engine import Engine, Gate
+stale = Gate(">=0", lambda module: module.renamed_upstream)
+engine = Engine(replace(x, gate=stale) for x in mcore_patches.PATCHES if x.name in {names})
+sys.path.append({str(ROOT / "tests")!r})
+del os.environ["MCORE_PATCHES_SKIP"]
+engine.apply()
+import mcore_trainer
+mcore_trainer.initialize()
+from support.training import inputs, tiny_gpt
+states = {{x.name: x.state for x in engine.status(load=True)}}
+tiny_gpt()(*inputs()).sum().backward()
+print(states["mla_rope_key_tp"], states["moe_combine_fp32"])
+"""
+    assert run_python(code, MCORE_PATCHES_SKIP=",".join(names)).endswith("failed failed")

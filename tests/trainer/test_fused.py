@@ -8,7 +8,7 @@ from mcore_patches.check.outcome import relative_error
 from mcore_trainer import load_model, log_probs
 from mcore_trainer.batch import Batch
 from mcore_trainer.config.schema import Actor
-from mcore_trainer.models import mixers, sharing, stack
+from mcore_trainer.models import mixers, sharing
 from mcore_trainer.models.scoring import Scoring
 from mcore_trainer.workers.learner import micro_batches
 from support.gradients import gradients, oracle_gradients
@@ -80,7 +80,7 @@ def test_the_attention_kernel_takes_shared_prompts(name, checkpoint, monkeypatch
     [(True, [(0, 3), (3, 6), (6, 7), (7, 8)]), (False, [(0, 2), (2, 3), (3, 6), (6, 7), (7, 8)])],
 )
 def test_a_prompt_counts_once_where_it_is_held_once(once, expected, checkpoint, monkeypatch):
-    monkeypatch.setattr(stack, "flash_serves", lambda *_: once)
+    monkeypatch.setattr("mcore_trainer.models.stack.flash_serves", lambda *_: once)
     lengths = torch.tensor([len(x) for x in samples()])
     batch, config = (
         Batch(torch.cat(samples()), lengths, RESPONSES),
@@ -94,7 +94,7 @@ def test_a_prompt_counts_once_where_it_is_held_once(once, expected, checkpoint, 
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_a_repeated_prompt_counts_as_far_as_it_is_held(name, has_kernel, checkpoint, monkeypatch):
     """The first three samples have 78 tokens, of which 40 repeat."""
-    monkeypatch.setattr(stack, "flash_serves", lambda *_: has_kernel)
+    monkeypatch.setattr("mcore_trainer.models.stack.flash_serves", lambda *_: has_kernel)
     batch = Batch(torch.cat(samples()), torch.tensor([len(x) for x in samples()]), RESPONSES)
     model, needed = load_model(checkpoint(name)), 78
     if has_kernel:

@@ -42,9 +42,10 @@ def read_shards(
     def whole(name: str) -> torch.Tensor:
         if stack := model.stored.stack_of(name):
             return real(*stack)
-        parts = model.parts({name: (like := outline.tensors[name])})
-        if len(parts) == 1 and [x.shape for x in next(iter(parts.values())).views] == [like.shape]:
-            return real(*parts)  # It is stored as mcore holds it, so it is cut where it lies.
+        like = outline.tensors[name]
+        (stored_name, part), *others = model.parts({name: like}).items()
+        if not others and [view.shape for view in part.views] == [like.shape]:
+            return real(stored_name)  # It is stored as mcore holds it, so it is cut where it lies.
         joined = torch.empty_like(like, device=model.device)
         for stored_name, part in model.parts({name: joined}).items():
             part.write(real(stored_name).to(model.device))
@@ -100,7 +101,7 @@ def write_shards(
             writer.begin({name: x.views[0].new_empty(x.shape) for name, x in parts.items()})
         # Each of these ranks gets one tensor, and then they all write at the same time.
         for turn in zip_longest(*(file.items() for file in at_once)):
-            got = [(x[0], gather(*x, target)) for target, x in enumerate(turn) if x]
+            got = [(x[0], gather(x[0], x[1], target)) for target, x in enumerate(turn) if x]
             for name, whole in got:
                 if whole is not None:
                     write(name, whole)

@@ -78,6 +78,18 @@ def test_any_error_costs_no_finished_step(error, run_in, unbroken, tmp_path, cap
     assert_same_end(run_in(tmp_path), unbroken)
 
 
+def test_an_error_between_two_updates_is_saved_and_said_to_be_so(run_in, tmp_path, caplog):
+    def exhaust(worker):
+        worker.learners["actor"].model.register_forward_pre_hook(
+            lambda *_: raising(torch.OutOfMemoryError())() if torch.is_grad_enabled() else None
+        )
+
+    with pytest.raises(JobError, match="Out of GPU memory in the actor's update"):
+        run_in(tmp_path, BY_DEFAULT, workers=acting(exhaust))
+    assert steps_in(tmp_path) == [2]
+    assert "also holds 2 update(s) of the failed step" in caplog.text
+
+
 def test_weights_that_an_optimizer_left_half_changed_are_not_saved(run_in, tmp_path, caplog):
     def tear(worker):
         worker.learners["critic"].optimizer.megatron.step = raising(torch.OutOfMemoryError())
@@ -141,10 +153,12 @@ def test_a_job_whose_console_closes_saves_its_step(console, demo, tmp_path):
         "    return score(**row)"
     )
     settings = [*demo, "trainer.device=cpu", f"reward.custom_reward_function.path={reward}"]
+    (tmp_path / "math.py").write_text("raise ImportError")  # It must not replace Python's.
     ours, theirs = os.pipe() if console == "pipe" else pty.openpty()
     number = signal.SIGINT if console == "pipe" else signal.SIGHUP
     job = subprocess.Popen(
         train_command(settings, folder := tmp_path / "run"),
+        cwd=tmp_path,
         env=user_environment(),
         stdout=theirs,
         stderr=theirs,

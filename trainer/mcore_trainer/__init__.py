@@ -5,6 +5,13 @@ They load on first use: CPU mode has to be chosen before mcore is imported.
 
 from __future__ import annotations
 
+import os
+import sys
+
+# Under `python -m`, a file such as math.py in the working folder would replace a standard module.
+if sys.argv[:1] == ["-m"] and __name__ in sys.orig_argv and sys.path[0] == os.getcwd():  # noqa: PTH109
+    del sys.path[0]
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

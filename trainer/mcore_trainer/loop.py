@@ -121,8 +121,12 @@ class Loop:
     def _rescue(self) -> None:
         """Save after an error. Earlier checkpoints stay, since the weights may be its cause."""
         try:
-            if self._workers.in_step:
+            if self._workers.in_step and self._saved_step < self._done.step:
                 self._save(prune=False)
+                if updates := self._ppo.unfinished_updates:
+                    logger.warning(
+                        "The checkpoint also holds %d update(s) of the failed step.", updates
+                    )
         except Exception as error:  # The first error is the one to end with.
             logger.error("%s", error)
 

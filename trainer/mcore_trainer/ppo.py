@@ -55,6 +55,8 @@ class PPO:
         )
         self._kl_coefficient = config.algorithm.kl_ctrl.kl_coef
         self._generations: dict[str, list[Generation]] = {}
+        self.unfinished_updates = 0
+        """The optimizer steps that a step made before it raised."""
 
     def state(self) -> dict[str, Any]:
         """All that one step leaves for the next, apart from the workers, in JSON's types."""
@@ -115,6 +117,7 @@ class PPO:
         if updates_actor:
             with timed(metrics, "update_actor"):
                 metrics |= self._update(batch, "actor", config.actor, number)
+        self.unfinished_updates = 0
         return metrics | batch_metrics(batch, config.data)
 
     def validate(self, prompts: Sequence[Prompt]) -> Metrics:
@@ -202,6 +205,7 @@ class PPO:
                 )
                 mini.fields["weights"] = weights
                 terms, scalars = self._workers.update(mini, role)
+                self.unfinished_updates += not scalars["skipped_updates"]
                 if role == "actor" and not rows:  # Only this pass has the sampler's weights.
                     gap = terms["log_probs"] - mini.fields["rollout_log_probs"]
                     self._alerts.check_sampler_gap(number, gap)

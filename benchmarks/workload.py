@@ -42,6 +42,7 @@ QWEN3_4B = Qwen3Config(
 )
 LLAMA_1B = LlamaConfig(
     vocab_size=128_256,
+    max_position_embeddings=131_072,
     hidden_size=2048,
     intermediate_size=8192,
     num_hidden_layers=16,
@@ -50,6 +51,7 @@ LLAMA_1B = LlamaConfig(
     tie_word_embeddings=True,
 )
 MLA_MOE = DeepseekV3Config(
+    max_position_embeddings=163_840,
     hidden_size=2048,
     intermediate_size=11_264,
     moe_intermediate_size=1408,

@@ -193,7 +193,8 @@ def oracle(folder, kind=AutoModelForCausalLM):
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     for name, module in model.named_modules():
-        if name.endswith("_a_layernorm"):  # As MLA is served. transformers alone fixes it at 1e-6.
+        # GLM-5 is served so. transformers alone fixes this epsilon at 1e-6.
+        if name.endswith("_a_layernorm") and model.config.model_type == "glm_moe_dsa":
             module.variance_epsilon = model.config.rms_norm_eps
     return model
 

@@ -88,7 +88,7 @@ def test_bf16_is_as_close_to_fp32_as_transformers_own_bf16(name, use_te, checkpo
 
 @pytest.mark.parametrize("name", available("mla", "dsa_glm"))
 @pytest.mark.parametrize("fused", [True, False])
-def test_latent_norms_take_the_configs_epsilon(name, fused, tmp_path):
+def test_latent_norms_take_their_makers_epsilon(name, fused, tmp_path):
     """At GLM-5's epsilon, it shows where the latents are small."""
     folder = save_tiny(name, tmp_path, 0.02, rms_norm_eps=1e-5)
     reference, (tokens,) = oracle(folder), random_sequences(6)
@@ -100,12 +100,13 @@ def test_latent_norms_take_the_configs_epsilon(name, fused, tmp_path):
 
 
 @needs_dsa
-def test_the_indexer_rotates_as_the_config_says(checkpoint, tmp_path):
+def test_the_indexer_rotates_as_the_config_says(tmp_path):
     """Apart from that, transformers' two families with DSA are one."""
     fields = {"first_k_dense_replace": 2, "indexer_rope_interleave": False}
-    folder, (tokens,) = save_tiny("dsa_glm", tmp_path, **fields), random_sequences(30)
-    expected = oracle_log_probs(oracle(checkpoint("dsa")), tokens)
-    shutil.copy(checkpoint("dsa") / "model.safetensors", folder)
+    folder = save_tiny("dsa_glm", tmp_path / "glm", rms_norm_eps=1e-6, **fields)
+    twin, (tokens,) = save_tiny("dsa", tmp_path / "twin", rms_norm_eps=1e-6), random_sequences(30)
+    expected = oracle_log_probs(oracle(twin), tokens)
+    shutil.copy(twin / "model.safetensors", folder)
     assert_close(log_probs(load_model(folder), [tokens])[0].cpu(), expected, atol=1e-4, rtol=1e-4)
 
 

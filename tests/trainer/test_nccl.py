@@ -46,11 +46,13 @@ MODELS = {
     "dsa": ("dsa_glm", {"index_topk": 16}),
     "gdn": ("qwen3_5", GDN),
     "gdn_moe": ("qwen3_next", GDN),
+    "gdn_stage": ("qwen3_5", GDN | {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}),
 }
 # Expert parallelism needs experts.
 CASES = {x: ["gqa", "moe", "mla", "dsa", "gdn"] for x in LAYOUTS} | {
     "ep": ["moe", "mla", "dsa", "gdn_moe"]
 }
+CASES["pp"].append("gdn_stage")  # Its first stage has no attention, and so no KV cache.
 KILLING_REWARD = f"""
 import psutil, runpy
 score, calls = runpy.run_path("{DEMO}/reward.py")["compute_score"], 0

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from .checkpoint import ACTOR_MODEL, Checkpoint
 from .checksums import in_threads
 from .errors import InputError, reading
+from .models.export_config import with_transformers_4_keys
 from .models.fp8 import SCALES, quantize_folder
 from .models.source import weight_files
 
@@ -30,8 +31,9 @@ def export(checkpoint: Checkpoint, target: Path, *, fp8: bool = False) -> None:
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target, prefix=_STAGING) as staging:
         model = _verified_copy(checkpoint, Path(staging))
-        if checkpoint.format == 2:
-            _add_older_spellings(model / _CONFIG)
+        if checkpoint.format == 2:  # It holds the config as transformers 5 writes it.
+            config = with_transformers_4_keys(json.loads((model / _CONFIG).read_bytes()))
+            (model / _CONFIG).write_text(json.dumps(config, indent=2))
         if fp8:
             quantize_folder(model)
         (model / SCALES).unlink(missing_ok=True)
@@ -57,17 +59,3 @@ def _verified_copy(checkpoint: Checkpoint, folder: Path) -> Path:
         shutil.copyfile(checkpoint.path / name, folder / name)
     checkpoint.verify(names, in_threads, copy=folder)
     return folder / ACTOR_MODEL
-
-
-def _add_older_spellings(path: Path) -> None:
-    """Format 2 holds the config as transformers 5 writes it, which transformers 4 misreads."""
-    config = json.loads(path.read_bytes())
-    text = config.get("text_config", config)
-    rope = dict(text["rope_parameters"])
-    text["rope_theta"] = rope.pop("rope_theta")
-    if rope["rope_type"] != "default":
-        text["rope_scaling"] = rope | {"type": rope["rope_type"]}
-    if "num_local_experts" in text:
-        text["num_experts"] = text["num_local_experts"]
-    config["torch_dtype"] = config["dtype"]
-    path.write_text(json.dumps(config, indent=2))

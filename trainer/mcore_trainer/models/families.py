@@ -35,7 +35,6 @@ def _common(hf: Any) -> Fields:
         "ffn_hidden_size": getattr(hf, "intermediate_size", None),
         "num_attention_heads": hf.num_attention_heads,
         "normalization": "RMSNorm",
-        # MLA's latent norms too, as in vLLM and SGLang. transformers fixes theirs at 1e-6.
         "layernorm_epsilon": hf.rms_norm_eps,
         "gated_linear_unit": True,
         "activation_func": F.silu,
@@ -158,6 +157,14 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
     **dict.fromkeys(_QWEN_HYBRIDS, _hybrid),
     "gdn2": lambda hf: _hybrid(hf, "gdn2"),
 }
+
+
+def latent_norm_eps(hf: Any) -> float:
+    """The epsilon of MLA's two latent norms, as the model's makers have it.
+
+    DeepSeek's code fixes it. transformers does so for GLM-5 too, unlike slime and vLLM.
+    """
+    return hf.rms_norm_eps if hf.model_type == "glm_moe_dsa" else 1e-6
 
 
 def config_fields(hf: Any) -> Fields:

@@ -73,7 +73,7 @@ def _mixer(model: Any, module: Any, weights: Weights) -> GQA | GatedGQA | MLA | 
     if not _is_plain(config):
         return GDN(weights, config) if variant == "gdn" else None
     if config.multi_latent_attention:
-        return MLA(weights, module, model.rope_factor)
+        return MLA(weights, module, model.latent_norm_eps, model.rope_factor)
     return GQA(weights, module)
 
 

@@ -76,8 +76,8 @@ class GatedGQA:
 
 
 class MLA:
-    def __init__(self, weights: Weights, module: Any, rope_factor: float) -> None:
-        self.weights, self.module, self.rope_factor = weights, module, rope_factor
+    def __init__(self, weights: Weights, module: Any, eps: float, rope_factor: float) -> None:
+        self.weights, self.module, self.eps, self.rope_factor = weights, module, eps, rope_factor
 
     def __call__(self, x: torch.Tensor, sharing: Sharing) -> torch.Tensor:
         w, config = self.weights, self.module.config
@@ -101,9 +101,7 @@ class MLA:
         norm, up = (
             self.weights[x] for x in (f"{name}_layernorm.weight", f"linear_{name}_up_proj.weight")
         )
-        return F.linear(
-            F.rms_norm(latent, norm.shape, norm, self.module.config.layernorm_epsilon), up
-        )
+        return F.linear(F.rms_norm(latent, norm.shape, norm, self.eps), up)
 
 
 class GDN:

@@ -13,7 +13,7 @@ from megatron.core.models.gpt import GPTModel
 import mcore_compat
 
 from ..errors import InputError
-from .families import config_fields
+from .families import config_fields, latent_norm_eps
 from .fused import FusedForward, why_not_fused
 from .lora import Adapter, Targets
 from .names import Part, transformers_parts
@@ -90,11 +90,13 @@ class Model(GPTModel):
         self.source = source
         self.stored = Stored()
         self.adapter: Adapter | None = None
+        self.latent_norm_eps = latent_norm_eps(hf)
         self.rope_factor = factor if latent or partial else 1.0
         self.rotary_pos_emb = Rotary(inv_freq.to(device), factor if latent else None)
         for layer in self.decoder.layers:
             if latent:
                 layer.self_attention.rotary_pos_emb = self.rotary_pos_emb
+                mcore_compat.set_latent_norm_eps(layer.self_attention, self.latent_norm_eps)
             core = getattr(layer.self_attention, "core_attention", None)
             if partial and factor != 1 and hasattr(layer.self_attention, "q_layernorm"):
                 scale_rotated(layer.self_attention, 2 * len(inv_freq), factor)

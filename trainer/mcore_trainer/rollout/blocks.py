@@ -91,10 +91,10 @@ def _by_head(x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
 class MLA:
     """Caches only the latent. Decoding folds the up projection into the query and the output."""
 
-    def __init__(self, weights: Weights, config: Any, scale: float) -> None:
+    def __init__(self, weights: Weights, config: Any, scale: float, eps: float) -> None:
         self.weights = weights
         self.scale = scale
-        self.eps = config.layernorm_epsilon
+        self.eps = eps
         self.tp = process_groups().tp
         self.heads = config.num_attention_heads // self.tp.size()
         self.rank = config.kv_lora_rank

@@ -41,7 +41,7 @@ def _layer(model: Model, module: Any, weights: Weights, max_length: int, at_once
         attention = GDN(of_attention, model.config)
     elif model.config.multi_latent_attention:
         scale = module.self_attention.softmax_scale
-        attention = MLA(of_attention, model.config, scale)
+        attention = MLA(of_attention, model.config, scale, model.latent_norm_eps)
         of_indexer = within(of_attention, "core_attention.indexer")
         if of_indexer and max_length > model.config.dsa_indexer_topk:
             indexer = Indexer(of_indexer, model.config, attention)

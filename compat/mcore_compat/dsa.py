@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,21 +16,34 @@ from .local_backend import backend_of
 from .probes import takes
 
 
+def _apply_leading_rope(
+    indexer: Any, x: torch.Tensor, angles: torch.Tensor, mscale: float
+) -> torch.Tensor:
+    config = copy.copy(indexer.config)  # mcore's RoPE takes adjacent pairs if it sees MLA.
+    config.multi_latent_attention = bool(config.dsa_indexer_rope_interleaved)
+    width, group = indexer.qk_pos_emb_head_dim, indexer.pg_collection.cp
+    rotated = rope_utils.apply_rotary_pos_emb(
+        x[..., :width], angles, config, mscale=mscale, cp_group=group
+    )
+    return torch.cat([rotated, x[..., width:]], dim=-1)
+
+
+def rotate_leading_channels(indexer: Any) -> None:
+    """Make an indexer of 0.16 to 0.18 the published one, which mcore has from 0.19.
+
+    Theirs rotates the end of each head, always in pairs, and shares the model's epsilon.
+    """
+    indexer._apply_rope = partial(_apply_leading_rope, indexer)
+    if eps := getattr(indexer.config, "dsa_indexer_k_norm_epsilon", None):
+        indexer.k_norm.eps = eps
+
+
 class LeadingRopeIndexer(dsa.DSAIndexer):
-    """Before 0.19, mcore rotates the end of each head, always in pairs, and has one epsilon."""
+    """The published indexer, for the releases before 0.19."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.k_norm.eps = self.config.dsa_indexer_k_norm_epsilon or self.k_norm.eps
-        self._rope_config = copy.copy(self.config)
-        self._rope_config.multi_latent_attention = self.config.dsa_indexer_rope_interleaved
-
-    def _apply_rope(self, x: torch.Tensor, angles: torch.Tensor, mscale: float) -> torch.Tensor:
-        width, group = self.qk_pos_emb_head_dim, self.pg_collection.cp
-        rotated = rope_utils.apply_rotary_pos_emb(
-            x[..., :width], angles, self._rope_config, mscale=mscale, cp_group=group
-        )
-        return torch.cat([rotated, x[..., width:]], dim=-1)
+        rotate_leading_channels(self)
 
 
 class Indexer(dsa.DSAIndexer):

@@ -17,6 +17,8 @@ from .norms import Norm, initial_device, norm_parameters, normalize
 class ReplicatedLinear(MegatronModule):
     """A projection without bias that every tensor-parallel rank holds whole."""
 
+    tensor_model_parallel = False  # Megatron-Bridge reads how a module is split from this.
+
     def __init__(
         self, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **_: Any
     ) -> None:
@@ -34,8 +36,8 @@ class ReplicatedLinear(MegatronModule):
         return F.linear(x, self.weight), None
 
 
-class NormLinear(ColumnParallelLinear):
-    """The config's norm, and then a column-parallel projection."""
+class LayerNormColumnParallelLinear(ColumnParallelLinear):
+    """The config's norm, and then a projection. Megatron-Bridge knows such a layer by its name."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -46,6 +48,9 @@ class NormLinear(ColumnParallelLinear):
         centered = self.config.layernorm_zero_centered_gamma
         x = normalize(x, self.layer_norm_weight, self.layer_norm_bias, self.eps, centered)
         return super().forward(x, *args, **kwargs)
+
+
+NormLinear = LayerNormColumnParallelLinear
 
 
 class LocalBackend(LocalSpecProvider):

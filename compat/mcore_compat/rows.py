@@ -28,7 +28,7 @@ def real_tokens(params: Any, tokens: int) -> torch.Tensor | None:
         return None
     rows = torch.arange(tokens, device=padded.device, dtype=padded.dtype)
     ends = padded[:-1] + params.cu_seqlens_q.diff()
-    return rows < ends[torch.searchsorted(padded, rows, right=True) - 1]
+    return rows < ends[torch.searchsorted(padded[1:-1], rows, right=True)]
 
 
 def to_rows(x: torch.Tensor) -> torch.Tensor:

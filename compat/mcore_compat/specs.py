@@ -23,9 +23,10 @@ from .parallel import process_groups
 from .versions import has_te, mcore_in, mcore_version
 
 _OLD_NAMES = {"original_max_position_embeddings": "max_position_embeddings"}
-# Fields of 0.19, with their defaults, that `block_spec`'s DSA layers follow on older releases too.
+# Fields of 0.19 that DSA layers follow on older releases too. There, the first stays None unless it
+# is given, because any other value asks mcore's own spec for the published indexer.
 _INDEXER_FIELDS = {
-    "dsa_indexer_rope_interleaved": False,
+    "dsa_indexer_rope_interleaved": None,
     "dsa_indexer_rotate_activation": True,
     "dsa_indexer_k_norm_epsilon": None,
 }

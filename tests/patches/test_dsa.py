@@ -21,7 +21,7 @@ from support.jobs import TWO_RANKS, user_environment
 from support.kernels import relative_error
 from support.layouts import DEVICE, RECOMPUTE, packed_params
 from support.models import TINY, needs_dsa, random_sequences
-from support.patches import CORE_PATCHES, assert_needed, release_in, skipping, status_of
+from support.patches import CORE_PATCHES, assert_needed, reapply, release_in, skipping, status_of
 from support.stock import (
     attention_specs,
     batched,
@@ -84,14 +84,52 @@ def test_packs_equal_mcores_own_core_one_by_one(spec, yarn, lengths, tmp_path):
 
 
 @pytest.mark.parametrize("yarn", [False, True], ids=["plain", "yarn"])
-def test_stock_weights_mean_what_transformers_does_only_from_0_19(yarn, tmp_path):
-    folder, sequences = save_for_stock("dsa", tmp_path, yarn), random_sequences(*LONG)
-    actual = outcome(stock_model(folder), packed_log_probs, sequences)
+@pytest.mark.parametrize("name", ["dsa", "dsa_glm"])
+def test_published_weights_compute_the_published_model(name, yarn, tmp_path):
+    folder = save_for_stock(name, tmp_path, yarn, first_k_dense_replace=9)
+    sequences = random_sequences(*LONG)
     expected = oracle_outcome(folder, sequences)
-    if NEW:
+    for recompute in ("none", "core_attn+mla_up_proj"):
+        model = stock_model(folder, **RECOMPUTE[recompute])
+        for run in (packed_log_probs, one_by_one):
+            assert_close(outcome(model, run, sequences), expected, **TOLERANCE)
+
+
+def test_the_stock_indexer_is_the_published_one_only_from_0_19(folder):
+    sequences = random_sequences(*LONG)
+    expected = oracle_outcome(folder, sequences)
+
+    def run():
+        actual = outcome(stock_model(folder), packed_log_probs, sequences)
         assert_close(actual, expected, **TOLERANCE)
-    else:
-        assert (actual[0] - expected[0]).abs().max() > 0.1
+
+    assert_needed("dsa_published", run, AssertionError, "not close")
+
+
+def test_a_config_that_names_no_indexer_keeps_that_of_its_release(folder):
+    sequences, native = random_sequences(*LONG), {"dsa_indexer_rope_interleaved": None}
+    with skipping(f"{CORE_PATCHES},dsa_published"):
+        model = stock_model(folder, dsa_indexer_loss_coeff=0.0, **native)
+        expected = outcome(model, one_by_one, sequences)
+    actual = outcome(stock_model(folder, **native), packed_log_probs, sequences)
+    assert_close(actual, expected, **TOLERANCE)
+
+
+def test_an_fp32_model_keeps_its_head_weights_in_fp32(folder):
+    sequences = random_sequences(21)
+
+    def default_spec(config):
+        config.dsa_indexer_weights_proj_output_dtype = "bf16"  # mcore's default, from 0.20.
+        return stock_spec(config)
+
+    def indexer_gradients(spec):
+        model = stock_model(folder, spec, dsa_indexer_loss_coeff=30.0)
+        return indexer_only(outcome(model, one_by_one, sequences, indexer=True)[1])
+
+    def run():
+        assert_close(indexer_gradients(default_spec), indexer_gradients(stock_spec), **TOLERANCE)
+
+    assert_needed("dsa_head_weights", run, AssertionError, "not close")
 
 
 @each_host
@@ -115,6 +153,27 @@ def test_the_indexer_learns_as_under_mcores_own_core(spec, loss, length, folder)
         model = stock_model(folder, spec, **loss, **RECOMPUTE[recompute])
         for run in (batched, packed_log_probs, partial(packed_log_probs, align=4)):
             assert_close(outcome(model, run, sequences, indexer=True), expected, **TOLERANCE)
+
+
+def test_a_loss_scale_that_the_caller_sets_is_kept(folder):
+    if NEW:
+        pytest.skip("from 0.19, mcore's schedule sets the scale")
+    batches = [random_sequences(12)] * 2
+
+    def gradient(scale):
+        def forward(model, batch):
+            scaler = import_module(DSA).DSAIndexerLossAutoScaler
+            scaler.set_loss_scale(torch.tensor(scale, device=DEVICE))
+            return packed_log_probs(model, batch)
+
+        model = stock_model(folder, dsa_indexer_loss_coeff=30.0)
+        mcore_compat.forward_backward(model, batches, forward, lambda x, _: (x.sum(), None))
+        return indexer_only(gradients(model))
+
+    try:
+        assert_close(gradient(3.0), {name: 3 * x for name, x in gradient(1.0).items()}, **TOLERANCE)
+    finally:
+        reapply()
 
 
 @pytest.mark.parametrize("per_token", [False, True])
@@ -145,6 +204,17 @@ def test_padding_does_not_train_the_indexer(folder):
         assert_close(*both, **TOLERANCE)
 
     assert_needed("dsa_loss_padding", run, AssertionError, "not close")
+
+
+@pytest.mark.skipif(not release_in(">=0.20"), reason="mcore takes such packs from 0.20")
+@pytest.mark.parametrize("coefficient", [0.0, 30.0])
+def test_a_pack_may_be_padded_after_its_last_boundary(coefficient, folder):
+    model, sequences = (
+        stock_model(folder, dsa_indexer_loss_coeff=coefficient),
+        random_sequences(5, 3),
+    )
+    both = (outcome(model, packed_log_probs, sequences, True, align=2, tail=x) for x in (0, 4))
+    assert_close(*both, **TOLERANCE)
 
 
 @pytest.mark.skipif(NEW, reason="from 0.19, mcore itself leaves such an indexer out of the graph")
@@ -208,6 +278,7 @@ def test_the_first_absorbed_class_takes_the_core(recompute, folder):
         plain.decoder.layers[0].self_attention,
         dataclasses.replace(plain.config, **RECOMPUTE[recompute]),
     )
+    vars(config).update(vars(plain.config) | vars(config))  # The attributes that are no fields.
     parts = dict(vars(attention_specs(stock_spec(config))[0].submodules))
     del parts["linear_kv_up_proj"], parts["linear_qkv_down_proj"]
     parts |= dict.fromkeys(["linear_k_up_proj", "linear_v_up_proj"], ColumnParallelLinear)

@@ -1,4 +1,7 @@
-"""Run on two ranks: a DSA layer gives the same results with our core as with mcore's."""
+"""Run on two ranks: a DSA layer gives the same results with our core as with mcore's.
+
+Under context parallelism, its indexer also learns from a padded pack what it does on one rank.
+"""
 
 import sys
 from itertools import product
@@ -11,10 +14,13 @@ import mcore_trainer
 axis = sys.argv[1]
 mcore_trainer.initialize(device="cpu", **{axis: 2})
 
+from megatron.core import parallel_state  # noqa: E402
 from megatron.core.packed_seq_params import PackedSeqParams  # noqa: E402
 from megatron.core.transformer.spec_utils import build_module  # noqa: E402
 
 import mcore_compat  # noqa: E402
+from mcore_compat.context_parallel import token_owners  # noqa: E402
+from support.layouts import packed_params  # noqa: E402
 from support.patches import CORE_PATCHES, skipping  # noqa: E402
 from support.stock import attention_specs, stock_spec  # noqa: E402
 
@@ -35,7 +41,7 @@ class Norm(torch.nn.LayerNorm):
         super().__init__(hidden_size, eps)
 
 
-def results(length, packed, **loss):
+def dsa_layer(**loss):
     torch.manual_seed(0)
     layout = {"sequence_parallel": True} if axis == "tp" else {"cp_comm_type": "allgather"}
     config = mcore_compat.transformer_config(dtype=torch.float32, **SHAPE, **layout, **loss)
@@ -43,7 +49,11 @@ def results(length, packed, **loss):
     indexer = spec.submodules.core_attention.submodules.indexer.submodules
     indexer.k_norm = Norm
     groups = mcore_compat.group_kwargs(spec.module)
-    layer = build_module(spec, config, layer_number=1, cp_comm_type="allgather", **groups)
+    return build_module(spec, config, layer_number=1, cp_comm_type="allgather", **groups)
+
+
+def results(length, packed, **loss):
+    layer = dsa_layer(**loss)
     torch.manual_seed(torch.distributed.get_rank())
     x = torch.randn((length, 1, 32) if packed else (length // 2, 2, 32), requires_grad=True)
     bounds = torch.tensor([0, length, 2 * length], dtype=torch.int32)
@@ -64,7 +74,32 @@ def every_case():
     }
 
 
+def indexer_gradients(lengths, per_token):
+    """For a pack with alignment padding, reduced over the ranks as mcore's DDP would."""
+    layer = dsa_layer(dsa_indexer_loss_coeff=30.0, calculate_per_token_loss=per_token)
+    group = mcore_compat.process_groups().cp
+    params, padded = packed_params(lengths, align=8)
+    x = torch.randn(sum(padded), 1, 32)
+    owners = token_owners(params.cu_seqlens_q_padded, len(x), group.size())
+    layer(x[owners == group.rank()], None, packed_seq_params=params)[0].sum().backward()
+    grads = {name: p.grad for name, p in layer.core_attention.indexer.named_parameters()}
+    for grad in grads.values():
+        torch.distributed.all_reduce(grad, group=group)
+        grad /= 1 if per_token else group.size()
+    return grads
+
+
+def padded_cases():
+    packs = [(9, 21, 3), (2, 1)]  # In the second, one rank holds only padding.
+    return [indexer_gradients(*case) for case in product(packs, [False, True])]
+
+
 actual = every_case()
 with skipping(CORE_PATCHES):
     assert_close(actual, every_case(), atol=1e-4, rtol=1e-4)
+if axis == "cp":
+    actual = padded_cases()
+    parallel_state.destroy_model_parallel()
+    mcore_compat.init_parallel()
+    assert_close(actual, padded_cases(), atol=1e-4, rtol=1e-4)
 torch.distributed.destroy_process_group()

@@ -53,7 +53,7 @@ def attention_specs(spec):
     return [x.submodules.self_attention for x in getattr(spec, "layer_specs", [spec])]
 
 
-def stock_model(folder, spec=stock_spec, **options):
+def stock_model(folder, spec=stock_spec, load=True, **options):
     source = Source.find(folder)
     hf = source.config
     config = stock_config(hf, **options)
@@ -63,8 +63,10 @@ def stock_model(folder, spec=stock_spec, **options):
     }
     model = GPTModel(config, spec(config), hf.vocab_size, 128, **rope)
     model.to(DEVICE, config.params_dtype)
-    stored = load_file(folder / "model.safetensors")
     model.source = source
+    if not load:
+        return model
+    stored = load_file(folder / "model.safetensors")
     weights = mcore_compat.named_weights(model)
     for name, part in transformers_parts(weights, config, hf.model_type).items():
         part.write(stored[name] - int(name.endswith("linear_attn.norm.weight")))  # Zero-centred.
@@ -80,12 +82,13 @@ def _scored(logits, tokens):
     )
 
 
-def packed_log_probs(model, sequences, align=1, **options):
+def packed_log_probs(model, sequences, align=1, tail=0, **options):
     params, padded = packed_params([len(x) for x in sequences], align, **options)
     rows = [
         torch.nn.functional.pad(x, (0, n - len(x))) for x, n in zip(sequences, padded, strict=True)
     ]
-    logits = model(torch.cat(rows)[None].to(DEVICE), None, None, packed_seq_params=params)[0]
+    tokens = torch.nn.functional.pad(torch.cat(rows), (0, tail))
+    logits = model(tokens[None].to(DEVICE), None, None, packed_seq_params=params)[0][: sum(padded)]
     return torch.cat(list(map(_scored, logits.split(padded), sequences)))
 
 

@@ -1,6 +1,7 @@
 """Before 0.19, DSA's core knows no packs, and builds a tokens-by-tokens mask in its first lines.
 
-So causal calls go around it, through the same indexer layers and the same loss bookkeeping.
+So causal calls go around it, through the same indexer layers and the same loss bookkeeping. An
+indexer of the caller's own, such as mcore-bridge's, is always called through its own methods.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from mcore_compat.probes import takes
 
 from ...engine import Edits, Gate, Patch
+from ..callers import overrides
 from ..source import DSA, upstream
 
 if TYPE_CHECKING:
@@ -21,6 +23,26 @@ if TYPE_CHECKING:
 
 def has_old_core(module: ModuleType) -> bool:
     return not takes(module.DSAttention.forward, "up_v_weight")
+
+
+def has_own_indexer(core: Any) -> bool:
+    """Whether the caller has replaced a part of the indexer that `_index` would go around."""
+    methods = "forward_before_topk", "forward_with_scores", "_compute_index_scores"
+    is_mcores = isinstance(core.indexer, sys.modules[DSA].DSAIndexer)
+    return not is_mcores or overrides(core.indexer, *methods)
+
+
+def _pack(params: Any) -> Any:
+    """mcore-bridge passes `(params, rotary_pos_emb)`, for its own indexer to take apart."""
+    return params[0] if isinstance(params, tuple) else params
+
+
+def _own_index(indexer: Any, x: Any, qr: Any, params: Any) -> Index:
+    from mcore_compat.kernels.dsa.selection import Index
+    from mcore_compat.rows import to_rows
+
+    query, key, weights = indexer.forward_before_topk(x.detach(), qr.detach(), params)
+    return Index(to_rows(query), to_rows(weights), to_rows(key))
 
 
 def _index(indexer: Any, x: Any, qr: Any, positions: Any, length: int) -> Index:
@@ -64,7 +86,7 @@ def _attend(self: Any, query: Any, key: Any, value: Any, x: Any, qr: Any, params
     from mcore_compat.rows import Rows, real_tokens
 
     dsa, config, indexer = sys.modules[DSA], self.config, self.indexer
-    rows, scale = Rows(query, params), self.softmax_scale
+    rows, scale = Rows(query, _pack(params)), self.softmax_scale
     query, key = rows.of(query), rows.of(key)
     training = self.training and torch.is_grad_enabled()
     teaches = training and config.dsa_indexer_loss_coeff > 0
@@ -72,7 +94,10 @@ def _attend(self: Any, query: Any, key: Any, value: Any, x: Any, qr: Any, params
     if teaches or not plain:
         spans = Spans.causal(rows.boundaries, rows.tokens)
         with torch.set_grad_enabled(teaches):
-            index = _index(indexer, x, qr, spans.ends - spans.starts - 1, rows.longest)
+            if has_own_indexer(self):
+                index = _own_index(indexer, x, qr, params)
+            else:
+                index = _index(indexer, x, qr, spans.ends - spans.starts - 1, rows.longest)
     selection = None if plain else select_keys(index, spans, indexer.index_topk)
     if selection is None:
         output = rows.output(rows.attend(query, key, value, scale=scale))
@@ -84,7 +109,7 @@ def _attend(self: Any, query: Any, key: Any, value: Any, x: Any, qr: Any, params
         loss = config.dsa_indexer_loss_coeff * indexer_loss(
             *(index, Teacher(query.detach(), key.detach(), scale, indexer.pg_collection.tp), spans),
             selection if config.dsa_indexer_use_sparse_loss else None,
-            real_tokens(params, rows.tokens),
+            real_tokens(_pack(params), rows.tokens),
             summed=config.calculate_per_token_loss,
         )
         dsa.DSAIndexerLossLoggingHelper.save_loss_to_tracker(
@@ -114,12 +139,24 @@ def _forward(
     from mcore_compat.rows import is_packed
 
     self.config.dsa_indexer_loss_coeff = self.config.dsa_indexer_loss_coeff or 0.0
-    if getattr(attn_mask_type, "name", None) == "causal" and len(query) == len(key):
-        output = _attend(self, query, key, value, x, qr, packed_seq_params)
-        return output.squeeze(1) if query.dim() == 3 else output
-    if is_packed(packed_seq_params):
+    causal = getattr(attn_mask_type, "name", None) == "causal" and len(query) == len(key)
+    packed, own_indexer = is_packed(_pack(packed_seq_params)), has_own_indexer(self)
+    if self.config.context_parallel_size > 1 or (not packed and (own_indexer or not causal)):
+        options = attn_mask_type, attention_bias, packed_seq_params
+        return stock(self, query, key, value, attention_mask, x, qr, *options)
+    if not causal:
         raise NotImplementedError("Packed DSA needs attn_mask_type=AttnMaskType.causal.")
-    return stock(self, query, key, value, attention_mask, x, qr, attn_mask_type, attention_bias)
+    if own_indexer and not overrides(self.indexer, "forward_before_topk"):
+        raise NotImplementedError(
+            f"{type(self.indexer).__name__} chooses keys in its own way, which needs unpacked "
+            "input, or megatron-core 0.19 or later."
+        )
+    output = _attend(self, query, key, value, x, qr, packed_seq_params)
+    return output.squeeze(1) if query.dim() == 3 else output
+
+
+def _has_stock_old_core(module: ModuleType) -> bool:
+    return has_old_core(module) and not overrides(module.DSAttention, "forward")
 
 
 def _install(module: ModuleType, edits: Edits) -> None:
@@ -131,7 +168,7 @@ PATCHES = (
         name="dsa_core",
         kind="fix",
         target=DSA,
-        gate=Gate(">=0.16,<0.19", has_old_core),
+        gate=Gate(">=0.16,<0.19", _has_stock_old_core),
         reason="DSA fails on packs and on an unset loss coefficient, and takes quadratic memory.",
         install=_install,
         upstream=upstream("0.18.2", DSA),

@@ -42,7 +42,9 @@ PATCHES = (
         name="dsa_hadamard",
         kind="fix",
         target=DSA,
-        gate=Gate(">=0.16", lambda module: mentions(module.rotate_activation, "bfloat16")),
+        gate=Gate(
+            ">=0.16", lambda module: mentions(module.rotate_activation, "hadamard_transform")
+        ),
         reason="The indexer runs only in bf16, and only with fast_hadamard_transform.",
         install=_install,
         upstream=upstream("0.18.2", DSA),

@@ -19,7 +19,7 @@ from .short import passes_up_projection
 _TENSORS = ("query", "key", "value", "attention_mask", "x", "qr")
 
 
-def _has_dsa_core(layer: Any) -> bool:
+def has_dsa_core(layer: Any) -> bool:
     return isinstance(layer.core_attention, getattr(sys.modules.get(DSA), "DSAttention", ()))
 
 
@@ -32,7 +32,7 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 def _recompute(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Take the layer's plain path, which passes both inputs, and checkpoint the core itself."""
-    if not (self.checkpoint_core_attention and self.training and _has_dsa_core(self)):
+    if not (self.checkpoint_core_attention and self.training and has_dsa_core(self)):
         return stock(self, *args, **kwargs)
     core = self.core_attention
     with (
@@ -48,7 +48,7 @@ def _reorder(core: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _absorbed(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _has_dsa_core(self):
+    if not has_dsa_core(self):
         return stock(self, *args, **kwargs)
     with self.core_attention.register_forward_pre_hook(_reorder):
         return _recompute(stock, self, *args, **kwargs)
@@ -89,6 +89,7 @@ PATCHES = (
             module.MultiLatentAttention, "forward", _recompute
         ),
         upstream=upstream("0.18.2", MLA),
+        layer=f"{DSA}:DSAttention",
     ),
     Patch(
         name="dsa_absorbed",
@@ -108,5 +109,6 @@ PATCHES = (
         reason="Where q_compressed does not reach DSA, the error does not say so.",
         install=lambda module, edits: edits.wrap(module.DSAttention, "forward", _require_inputs),
         upstream=upstream("0.18.2", DSA),
+        layer="DSAttention",
     ),
 )

@@ -10,6 +10,7 @@ from typing import Any
 from mcore_compat.probes import takes
 
 from ...engine import Gate, Patch
+from ..callers import overrides
 from ..source import ABSORBED, DSA, upstream
 from ..temporary import temporarily
 from .core import has_old_core
@@ -48,6 +49,9 @@ def _core(
         and _is_short(self, kw["x"], params)
     ):
         rows = Rows(query, params)
+        if getattr(params, "cu_seqlens_q_padded", None) is not None:
+            rows.boundaries = rows.boundaries.clone()
+            rows.boundaries[-1].fill_(rows.tokens)  # mcore allows padding after the last boundary.
         return rows.output(rows.attend(query, key, value, scale=self.softmax_scale))
     return stock(self, query, key, value, *args, **kw)
 
@@ -62,6 +66,7 @@ def _absorbed(
     if (
         len(args) > 1
         or self.recompute_up_proj
+        or overrides(self, "get_query_key_value_tensors", "_get_v_up_weight")
         or not _is_short(core, hidden_states, kw.get("packed_seq_params"), _EXPAND_UP_TO)
     ):
         return stock(self, hidden_states, *args, **kw)

@@ -11,7 +11,7 @@ from mcore_compat.probes import mentions
 
 from ...engine import Edits, Gate, Patch
 from ..arguments import Call
-from ..source import upstream
+from ..source import DSA, upstream
 from ..variants import BACKEND, SPECS, local_backend_if
 
 _DISPATCH = "get_experimental_attention_variant_module_spec"
@@ -65,6 +65,7 @@ PATCHES = (
         reason='The spec builder refuses the variant "dsa".',
         install=_install_dispatch,
         upstream=upstream("0.16.1", SPECS),
+        layer=f"{DSA}:DSAttention",
     ),
     Patch(
         name="dsa_spec_local",
@@ -74,5 +75,6 @@ PATCHES = (
         reason="The DSA spec cannot be built without Transformer Engine.",
         install=_install_local,
         upstream=upstream("0.18.2", SPECS),
+        layer=f"{DSA}:DSAttention",
     ),
 )

@@ -164,6 +164,7 @@ PATCHES = (
         install=_around_te_attention(_fold_padding),
         upstream=upstream("0.18.2", _EXTENSION),
         needs=_NEEDS,
+        layer=f"{_EXTENSION}:TEDotProductAttention",
     ),
     Patch(
         name="mla_flash_advice",

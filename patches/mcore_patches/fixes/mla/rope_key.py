@@ -1,6 +1,6 @@
 """All heads share MLA's RoPE key, so each tensor-parallel rank finds a part of its gradient.
 
-Where the down projection is split, mcore gathers its output as if every rank found all of it.
+mcore sums those parts only where the down projection is whole and the sequence is split.
 """
 
 from __future__ import annotations
@@ -13,37 +13,58 @@ from typing import Any
 
 from ...engine import Edits, Gate, Patch
 from ..source import ABSORBED, MLA, upstream
+from ..temporary import temporarily
 
 _GATHER = "gather_from_tensor_model_parallel_region"
 
 
-def _mark(width: int, projection: Any, inputs: Any, output: tuple[Any, Any]) -> None:
-    output[0].rope_key_width = width
+def _watch(layer: Any, latent: Any) -> None:
+    """`latent` comes from the down projection, and if it is whole it ends in the RoPE key."""
+    config = layer.config
+    add_up = partial(_with_key_summed, layer)
+    if latent.shape[-1] != config.kv_lora_rank + config.qk_pos_emb_head_dim:
+        latent.hook_after_gather = add_up
+    elif latent.requires_grad and not config.sequence_parallel:
+        latent.register_hook(add_up)
+
+
+def _fused_down_projection(layer: Any, project: Callable[..., Any], *args: Any) -> Any:
+    query, latent = project(*args)
+    _watch(layer, latent)
+    return query, latent
 
 
 def _project(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    projection = getattr(self, "linear_kv_down_proj", None)
-    if projection is None or self.config.tensor_model_parallel_size == 1:
+    if self.config.tensor_model_parallel_size == 1 or not self.config.qk_pos_emb_head_dim:
         return stock(self, *args, **kwargs)
-    with projection.register_forward_hook(partial(_mark, self.config.qk_pos_emb_head_dim)):
+    if projection := getattr(self, "linear_kv_down_proj", None):
+        watching = projection.register_forward_hook(lambda _, __, output: _watch(self, output[0]))
+    elif not hasattr(self, "_qkv_down_projection"):
+        return stock(self, *args, **kwargs)
+    else:
+        fused = partial(_fused_down_projection, self, self._qkv_down_projection)
+        watching = temporarily(self, _qkv_down_projection=fused)
+    with watching:
         return stock(self, *args, **kwargs)
 
 
 def _gather(stock: Callable[..., Any], part: Any, *args: Any, **kwargs: Any) -> Any:
     whole = stock(part, *args, **kwargs)
-    if (width := getattr(part, "rope_key_width", 0)) and whole.requires_grad:
-        whole.register_hook(partial(_with_key_summed, width))
+    if (hook := getattr(part, "hook_after_gather", None)) and whole.requires_grad:
+        whole.register_hook(hook)
     return whole
 
 
-def _with_key_summed(width: int, grad: Any) -> Any:
+def _with_key_summed(layer: Any, grad: Any) -> Any:
     import torch
 
     from mcore_compat import process_groups
     from mcore_compat.collectives import summed
 
+    width = layer.config.qk_pos_emb_head_dim
+    group = getattr(layer, "tp_group", None) or process_groups().tp
     key = grad[..., -width:].clone(memory_format=torch.contiguous_format)
-    return torch.cat([grad[..., :-width], summed(key, process_groups().tp)], dim=-1)
+    return torch.cat([grad[..., :-width], summed(key, group)], dim=-1)
 
 
 def _patch(name: str, target: str, layer: str, releases: str) -> Patch:
@@ -63,7 +84,7 @@ def _patch(name: str, target: str, layer: str, releases: str) -> Patch:
         reason="Under tensor parallelism, the RoPE key silently gets part of its gradient.",
         install=install,
         upstream=upstream("0.21.0", target),
-        needs=("tensor parallelism with a split down projection",),
+        needs=("tensor parallelism",),
         layer=layer,
     )
 

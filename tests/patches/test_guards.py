@@ -44,6 +44,12 @@ def stock(name, folder):
     train(stock_model(path), lambda model: packed_log_probs(model, random_sequences(5, 3)))
 
 
+def te_attention(folder):
+    stock("mla", folder)
+    name = "megatron.core.extensions.transformer_engine"
+    pytest.importorskip(name, exc_type=ImportError).TEDotProductAttention()
+
+
 def experts(folder):
     moe = {"num_moe_experts": 4, "moe_ffn_hidden_size": 8, "add_bias_linear": False}
     train(tiny_gpt(**moe))
@@ -72,7 +78,8 @@ JOBS = {
         False,
     ),
     "dsa": (partial(stock, "dsa"), False),
-    "mla|flash": (partial(stock, "mla"), False),
+    "mla": (partial(stock, "mla"), False),
+    "flash": (te_attention, False),
     "gdn": (partial(stock, "qwen3_5"), False),
     "mtp": (lambda _: tiny_gpt(mtp_num_layers=1), False),
     "router|expert|moe": (experts, False),

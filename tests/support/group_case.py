@@ -42,7 +42,8 @@ def setup(workers, out):
         return store.timeout.total_seconds(), pickle.dumps(host._worker._config)
 
     timeouts, configs = zip(*on_hosts(workers, look), strict=True)
-    return {"timeouts": timeouts, "configs": configs, "mcore": "megatron.core" in sys.modules}
+    seen = {"timeouts": timeouts, "configs": configs, "mcore": "megatron.core" in sys.modules}
+    return seen | {"commands": [x["Entrypoint"] for x in sys.modules["ray"]._private.state.jobs()]}
 
 
 def cache(workers, out):

@@ -28,16 +28,9 @@ from support.jobs import (
 )
 from support.models import oracle, oracle_log_probs, random_sequences
 from support.patches import on_three_releases
-from support.processes import alive, assert_loopback, files_with, steps_logged, watch
+from support.processes import alive, assert_loopback, steps_logged, watch
 
 TWO_ON_CPU = ["trainer.device=cpu", "trainer.n_gpus_per_node=2"]
-FUNCTION = "reward.custom_reward_function"
-SECRET = "sk-5be2c41d"
-TAKES_A_KEY = """
-score = compute_score
-def compute_score(key, **arguments):
-    return score(**arguments)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -46,18 +39,16 @@ def finished(demo, tmp_path_factory):
     folder, working = (tmp_path_factory.mktemp(x) for x in ("run", "working"))
     steps = ["trainer.total_training_steps=3", "trainer.save_freq=2"]
     # A reward file that imports anything from verl imports Ray, before the job starts it.
-    (folder / "reward.py").write_text((DEMO / "reward.py").read_text() + TAKES_A_KEY + "import ray")
-    reward = [f"path={folder}/reward.py", f"reward_kwargs.key={SECRET}"]
-    reward = [f"{FUNCTION}.{x}" for x in reward]
+    (folder / "reward.py").write_text((DEMO / "reward.py").read_text() + "import ray")
+    reward = f"reward.custom_reward_function.path={folder}/reward.py"
     # The installed command does not import from its working folder, and neither may a worker.
     (working / "safetensors.py").write_text("raise SystemExit('the wrong module')")
-    command = train_command([*demo, *TWO_ON_CPU, *steps, *reward], folder)
+    command = train_command([*demo, *TWO_ON_CPU, *steps, reward], folder)
     seen = {}
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:  # Ray's sockets need a short path.
 
         def look(_):
             seen["modes"] = [x.stat().st_mode & 0o777 for x in Path(temporary).glob("ray-*")]
-            seen["with the secret"] = files_with(SECRET, temporary)
 
         command.insert(1, "-P")
         watched = watch(command, lambda: steps_logged(folder) > 1, look, working, TMPDIR=temporary)
@@ -77,10 +68,6 @@ def test_rays_folder_is_private(finished):
     assert finished[2]["modes"] == [0o700]
 
 
-def test_rays_files_do_not_hold_the_reward_functions_arguments(finished):
-    assert finished[2]["with the secret"] == []
-
-
 def test_nothing_is_left_in_the_temporary_folder(finished):
     assert finished[2]["left"] == []
 
@@ -93,8 +80,7 @@ def test_the_run_folder(finished):
     assert max(row["training/rollout_log_probs_diff_max"] for row in rows[1:]) < 1e-4
     logged = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("actor/pg_loss")
     assert [x.value for x in logged] == pytest.approx([x["actor/pg_loss"] for x in rows[1:]])
-    recorded = read_config(folder / "resolved_config.yaml", [f"{FUNCTION}.reward_kwargs.key=x"])
-    assert recorded.trainer.total_training_steps == 3
+    assert read_config(folder / "resolved_config.yaml").trainer.total_training_steps == 3
 
 
 def test_export_gives_the_newest_model_to_transformers(finished, tmp_path, capsys):

@@ -31,6 +31,10 @@ def test_the_reward_functions_arguments_do_not_reach_the_workers(seen):
     assert [SECRET.encode() in config for config in seen["setup"]["configs"]] == [False, False]
 
 
+def test_the_reward_functions_arguments_are_not_in_rays_record_of_the_job(seen):
+    assert [SECRET in command for command in seen["setup"]["commands"]] == [False]
+
+
 def test_the_driver_spends_no_time_on_importing_mcore(seen):
     assert not seen["setup"]["mcore"]
 

@@ -142,14 +142,16 @@ def _private_folder() -> Iterator[Path]:
 
 @contextmanager
 def _compile_cache() -> Iterator[str]:
-    """torch's cache speeds up later jobs, so it stays where torch has it, unless it is empty."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
+    """torch's cache speeds up later jobs, so it stays in the temporary folder, unless empty."""
+    temporary = Path(tempfile.gettempdir())
+    default = temporary / f"torchinductor_uid_{os.getuid()}"
+    cache = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default)
     try:
-        yield os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()
+        yield str(cache)
     finally:
-        with suppress(OSError):
-            Path(default_cache_dir()).rmdir()
+        if cache.parent == temporary:
+            with suppress(OSError):
+                cache.rmdir()
 
 
 @contextmanager

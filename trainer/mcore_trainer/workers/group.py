@@ -197,7 +197,7 @@ class WorkerGroup:
         self._cluster.check()  # With no raylet, Ray would end this process without a word.
         calls = Calls(list(references), self._cluster.check)
         # A rank that does not wait for the failed one ends its share in about the usual time.
-        patient = method in ("generate", "score")
+        patient = method in ("generate", "score", "update", "save")
         patience_s = _PATIENCE_S + 2 * self._longest_s[method] if patient else 0
         try:
             results = calls.results(patience_s)

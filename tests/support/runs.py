@@ -42,7 +42,7 @@ def run_job(config, overrides, workers=LocalWorkers):
     """What `Job.run` does, without Ray."""
     job = Job(read_config(config, overrides))
     with closing(job.rewards), job.folder.claim() as lock:
-        if not (run := Run(job, lock)).is_finished:
+        if not (run := Run(job, lock)).is_finished():
             run.attempt(workers(job.config))
     return job.folder.path
 

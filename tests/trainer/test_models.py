@@ -177,3 +177,11 @@ def test_a_temperature_without_a_distribution_is_refused(temperature, checkpoint
 def test_bad_sequences_are_named(sequence, message, checkpoint):
     with pytest.raises(InputError, match=message):
         log_probs(load_model(checkpoint("llama")), [sequence])
+
+
+@pytest.mark.parametrize("normalised", [True, False])
+def test_one_expert_for_each_token(normalised, tmp_path):
+    folder = save_tiny("qwen3_moe", tmp_path, num_experts_per_tok=1, norm_topk_prob=normalised)
+    (tokens,) = random_sequences(12)
+    expected = oracle_log_probs(oracle(folder), tokens)
+    assert_close(log_probs(load_model(folder), [tokens])[0].cpu(), expected, atol=1e-4, rtol=1e-4)

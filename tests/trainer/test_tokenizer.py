@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer
 
+from mcore_trainer import load_model, save_model
 from mcore_trainer.cli import main
 from mcore_trainer.config import read_config
 from mcore_trainer.train import Job
@@ -42,6 +44,15 @@ def byte_level():
     options = {"special_tokens": ["</s>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     backend.train_from_iterator([TEXT], trainers.BpeTrainer(show_progress=False, **options))
     return backend
+
+
+def test_an_export_of_a_mislabelled_tokenizer_reads_rightly(byte_level, checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint("llama"), tmp_path / "source")
+    byte_level.save(str(source / "tokenizer.json"))
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    save_model(load_model(source), tmp_path / "out")
+    exported = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert exported(TEXT)["input_ids"] == byte_level.encode(TEXT).ids
 
 
 def job_with(backend, settings, demo, folder, model_type="llama"):

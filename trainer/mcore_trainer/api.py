@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .disk import absolute
 from .errors import InputError
 from .models.source import Source
 from .runtime import current_device, initialize
@@ -75,4 +75,4 @@ def save_model(model: Model, folder: str | os.PathLike[str], *, quantize: bool =
     """
     from .models.saving import save
 
-    save(model, Path(folder).expanduser(), quantize=quantize)
+    save(model, absolute(folder), quantize=quantize)

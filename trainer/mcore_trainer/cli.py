@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .console import lossy_console
+from .disk import absolute
 from .errors import InputError, JobError
 from .signals import Interrupted, interruptible
 
@@ -19,12 +20,18 @@ logger = logging.getLogger("mcore_trainer")
 _GC_THRESHOLD = 100_000  # At the usual 700, collections slow the imports.
 
 
+def _is_config_file(argument: str) -> bool:
+    """An override has `=`, or else is Hydra's `~key`."""
+    is_override = "=" in argument or (argument.startswith("~") and "/" not in argument)
+    # Path.is_file would raise for an override that is longer than a file name may be.
+    return not is_override or os.path.isfile(argument)  # noqa: PTH113
+
+
 def _train(args: argparse.Namespace) -> None:
     from .config import read_config
 
     settings = args.settings
-    # Path.is_file would raise for an override that is longer than a file name may be.
-    has_file = settings and ("=" not in settings[0] or os.path.isfile(settings[0]))  # noqa: PTH113
+    has_file = settings and _is_config_file(settings[0])
     config = read_config(settings.pop(0) if has_file else None, settings)
     gc.set_threshold(_GC_THRESHOLD)
     import torch
@@ -43,7 +50,7 @@ def _train(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     from .export import export
-    from .run_folder import absolute, find_checkpoint
+    from .run_folder import find_checkpoint
 
     checkpoint = find_checkpoint(args.run_dir)
     export(checkpoint, absolute(args.out_dir), fp8=args.fp8)

@@ -18,6 +18,7 @@ from .config.schema import Data
 from .data_files import data_files
 from .errors import InputError
 from .messages import Chat, chat_or_text
+from .models.source import Source
 from .rows import json_value, read_rows
 
 logger = logging.getLogger(__name__)
@@ -188,8 +189,9 @@ def read_prompts(files: Sequence[str], tokenizer: Any, config: Data) -> list[Pro
     return prompts
 
 
-def check_fit(prompts: Sequence[Prompt], tokenizer: Any, model: Any) -> None:
-    """Refuse a prompt that the model with this transformers config cannot read or answer."""
+def check_fit(prompts: Sequence[Prompt], tokenizer: Any, source: Source) -> None:
+    """Refuse a prompt that the model cannot read or answer."""
+    model, context = source.text, source.context_length
     for prompt in prompts:
         if (token := int(np.asarray(prompt.ids).max())) >= model.vocab_size:
             raise InputError(
@@ -197,11 +199,11 @@ def check_fit(prompts: Sequence[Prompt], tokenizer: Any, model: Any) -> None:
                 f"{tokenizer.convert_ids_to_tokens(token)!r} ({token}), but the model has "
                 f"embeddings for only {model.vocab_size} tokens."
             )
-        if len(prompt.ids) >= model.max_position_embeddings:
+        if len(prompt.ids) >= context:
             raise InputError(
                 f"{prompt.origin}: the prompt has {len(prompt.ids)} tokens, which leaves no room "
                 f"for a response under the model's max_position_embeddings="
-                f"{model.max_position_embeddings}. Set data.max_prompt_length below that, with "
+                f"{context}. Set data.max_prompt_length below that, with "
                 "data.filter_overlong_prompts or data.truncation."
             )
 

@@ -1,9 +1,14 @@
-"""Making files last."""
+"""Finding files, and making them last."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, a `~name` that is no user's stays as it is. `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 def flush(path: Path) -> None:

@@ -9,6 +9,7 @@ from . import checksums
 from .checkpoint import Checkpoint, DamagedFile
 from .config import Config
 from .config.schema import Trainer
+from .disk import absolute
 from .errors import InputError
 from .run_folder import RunFolder, find_checkpoint
 
@@ -29,7 +30,7 @@ def choose_start(trainer: Trainer, folder: RunFolder) -> tuple[Checkpoint | None
             "trainer.resume_from_path is set, but trainer.resume_mode is disable. Set "
             "trainer.resume_mode=resume_path, or trainer.resume_from_path=null to start afresh."
         )
-    path = RunFolder(trainer.resume_from_path).path.resolve()
+    path = absolute(trainer.resume_from_path).resolve()
     own = _own_newest(folder)
     if own and _descends(own, path):
         logger.warning(

@@ -47,7 +47,6 @@ class Run:
     def _progress(self) -> Progress:
         return self.start.progress if self.start else Progress(0)
 
-    @property
     def is_finished(self) -> bool:
         """A finished run of another model is refused, since the user would take it for theirs."""
         config, logged = self._job.config, last_logged_step(self._job.folder.path)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import json
 import logging
-import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,11 +13,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
+from omegaconf import OmegaConf
 
 from .checkpoint import Checkpoint
 from .config import Config
-from .disk import flush
+from .disk import absolute, flush
 from .errors import InputError, JobError, reading
 
 logger = logging.getLogger(__name__)
@@ -31,11 +30,6 @@ _LATEST = "latest_checkpointed_iteration.txt"
 _STEP = "global_step_"
 _UNFINISHED = ".unfinished-"
 _ROLLING = "rolling"
-
-
-def absolute(path: str | Path) -> Path:
-    """As in a shell, a `~name` that is no user's stays as it is."""
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 class RunFolder:
@@ -103,8 +97,7 @@ class RunFolder:
         else:
             names = (_LATEST, METRICS, TENSORBOARD, _CONFIG, _WORKERS, f"{_STEP}*")
             self._move_aside([path for name in names for path in self.path.glob(name)], copied=[])
-        resolved = yaml.safe_dump(config.recorded(), sort_keys=False)
-        (self.path / _CONFIG).write_text(resolved)
+        (self.path / _CONFIG).write_text(OmegaConf.to_yaml(config.recorded()), encoding="utf-8")
         (self.path / _WORKERS).write_text(json.dumps(report, indent=2))
 
     @contextmanager

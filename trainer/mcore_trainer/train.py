@@ -9,9 +9,11 @@ from typing import Any
 
 from .config import Config
 from .data import Prompt, at_most, check_fit, read_prompts
+from .epochs import last_step
 from .errors import InputError
 from .loggers import check_loggers
 from .models.source import Source
+from .models.stages import check_stages
 from .rewards.pool import Rewards, check_sources
 from .run import Run
 from .run_folder import RunFolder
@@ -37,6 +39,11 @@ class Job:
         self.sources = {"actor": source}
         if config.has_critic:
             self.sources["critic"] = _critic_source(config, source, self.tokenizer)
+        megatron = config.actor.megatron
+        fields = megatron.override_transformer_config
+        ends = fields.num_layers_in_first_pipeline_stage, fields.num_layers_in_last_pipeline_stage
+        for each in self.sources.values():
+            check_stages(each.text, megatron.pipeline_model_parallel_size, *ends)
         stop_tokens = source.stop_tokens() | {self.tokenizer.eos_token_id}
         self.stop_tokens = frozenset(token for token in stop_tokens if token is not None)
         data = config.data
@@ -51,13 +58,13 @@ class Job:
         prompts = read_prompts(files, self.tokenizer, config.data)
         check_sources(config.reward, prompts)
         prompts = at_most(limit, prompts, config.data, config.data_seed)
-        check_fit(prompts, self.tokenizer, self.sources["actor"].text)
+        check_fit(prompts, self.tokenizer, self.sources["actor"])
         return prompts
 
     def run(self) -> None:
         with closing(self.rewards), self.folder.claim() as lock:
             run = Run(self, lock)
-            if run.is_finished:
+            if run.is_finished():
                 logger.info("Nothing is left to train: %s is at the last step.", self.folder.path)
                 return
             with ray_cluster() as cluster:
@@ -82,12 +89,9 @@ def _critic_source(config: Config, actor: Source, tokenizer: Any) -> Source:
 
 
 def _count_steps(config: Config, prompts: list[Prompt]) -> int:
-    per_epoch = len(prompts) // config.data.train_batch_size
-    if not per_epoch:
+    if len(prompts) < config.data.train_batch_size:
         raise InputError(
             f"data.train_files has {len(prompts)} usable prompts, fewer than "
             f"data.train_batch_size={config.data.train_batch_size}."
         )
-    # As in verl, whichever limit comes first ends the run.
-    by_epochs = per_epoch * config.trainer.total_epochs
-    return min(by_epochs, config.trainer.total_training_steps or by_epochs)
+    return last_step(len(prompts), config)

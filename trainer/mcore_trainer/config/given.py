@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
+from ..disk import absolute
 from ..errors import InputError, reading
 from .foreign import has_no_effect
 from .keys import FIELDS, MAX_DEPTH, is_section, leaves, settings
@@ -41,8 +41,7 @@ class Given:
 
     def _read(self, path: str | Path) -> None:
         with reading("the config file"):
-            # Path.expanduser would raise, and name no path, for an unknown user's ~name.
-            text = Path(os.path.expanduser(path)).read_bytes()  # noqa: PTH111
+            text = absolute(path).read_bytes()
         tree, lines = read_yaml(text, str(path))
         if not isinstance(tree, dict | None):
             raise InputError(f"{path} must hold a mapping of config keys.")

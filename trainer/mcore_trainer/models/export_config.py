@@ -1,4 +1,4 @@
-"""The config.json of an export. Nothing here imports mcore or transformers.
+"""The configs of an export. Nothing here imports mcore or transformers.
 
 A config that has passed through transformers has only the spellings of that release, and older
 readers take their defaults for what they miss. So an export edits the source's own JSON.
@@ -7,7 +7,8 @@ readers take their defaults for what they miss. So an export edits the source's 
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
 Json = dict[str, Any]
@@ -31,6 +32,23 @@ def without_absent_code(config: Json, files: Collection[str]) -> Json:
     if all(f"{name.partition('.')[0]}.py" in files for name in local):
         return config
     return {key: value for key, value in config.items() if key != "auto_map"}
+
+
+def exported_companions(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The source's tokenizer and generation files, with a misleading tokenizer class replaced.
+
+    transformers 5 reads a byte-level tokenizer that is labelled as Llama's rightly only under
+    certain names on the hub, and an export has another name.
+    """
+    if not files.keys() >= {"tokenizer.json", "tokenizer_config.json"}:
+        return dict(files)
+    config = json.loads(files["tokenizer_config.json"])
+    if config.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        return dict(files)
+    if (json.loads(files["tokenizer.json"]).get("decoder") or {}).get("type") != "ByteLevel":
+        return dict(files)
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return {**files, "tokenizer_config.json": json.dumps(config, indent=2).encode()}
 
 
 def with_transformers_4_keys(config: Json) -> Json:

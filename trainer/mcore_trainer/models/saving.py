@@ -16,7 +16,7 @@ from mcore_compat.collectives import from_each
 
 from ..errors import InputError
 from . import fp8, lora
-from .export_config import exported_config
+from .export_config import exported_companions, exported_config
 from .files import together
 from .model import Model
 from .shards import Shard
@@ -60,7 +60,7 @@ def _write_companions(model: Model, folder: Path, factors: Mapping[str, torch.Te
     source, dtype = model.source, str(model.config.params_dtype).removeprefix("torch.")
     config = exported_config(source.config_json, dtype, source.companions)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    for name, content in source.companions.items():
+    for name, content in exported_companions(source.companions).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     if model.stored.fp8:

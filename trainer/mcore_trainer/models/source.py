@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
+from ..disk import absolute
 from ..errors import InputError, reading
 from .families import FAMILIES, config_fields
 
@@ -47,7 +48,7 @@ def _read_json(path: Path) -> Any:
 
 
 def _folder(name: str | os.PathLike[str], patterns: list[str]) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := absolute(name)).is_dir():
         return folder
     try:
         return Path(snapshot_download(str(name), allow_patterns=patterns))

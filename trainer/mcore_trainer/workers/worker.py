@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import random
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,10 +18,12 @@ from ..algorithms.advantages import raw_advantages
 from ..algorithms.losses import policy_terms, value_terms
 from ..batch import Batch, Fields, Place
 from ..checkpoint import ACTOR_MODEL
+from ..checksums import in_threads
 from ..config import Config
 from ..config.schema import Offload
 from ..errors import out_of_memory
 from ..models.loading import load
+from ..models.lora import Lora
 from ..models.model import Model
 from ..models.saving import save
 from ..models.scoring import Scoring
@@ -32,7 +33,6 @@ from ..rollout.interface import Completion, Rollout, Sampling
 from ..runtime import current_device
 from .learner import Head, Learner
 
-_THREADS = 4
 _ROLLOUT_SETTINGS = "Lower actor_rollout_ref.rollout.gpu_memory_utilization or max_num_seqs."
 _TRANSFER_SETTINGS = "Leave actor_rollout_ref.rollout.free_cache_engine on, or use more GPUs."
 
@@ -142,8 +142,7 @@ class Worker:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Work for the CPU, such as checksums, that the driver spreads over the workers."""
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(function, items))
+        return in_threads(function, items)
 
     def _trained_roles(self) -> list[str]:
         return [role for role in self.learners if role != "ref"]
@@ -152,12 +151,17 @@ class Worker:
         megatron, device = self._config.actor.megatron, current_device()
         dtype = megatron.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         overrides = megatron.override_transformer_config.model_dump(exclude_none=True)
-        kind = {"critic": role == "critic", "exportable": role == "actor"}
-        model = load(source, getattr(torch, dtype), device, overrides, **kind)
-        section = self._config.critic if role == "critic" else self._config.actor_rollout_ref
-        if (x := section.model).lora_rank and role != "ref":
-            model.adapt(x.lora_rank, x.lora_alpha, x.target_modules, x.exclude_modules)
-        return model
+        model = (self._config.critic if role == "critic" else self._config.actor_rollout_ref).model
+        lora = Lora(model.lora_rank, model.lora_alpha, model.target_modules, model.exclude_modules)
+        return load(
+            source,
+            getattr(torch, dtype),
+            device,
+            overrides,
+            lora=lora if model.lora_rank and role != "ref" else None,
+            critic=role == "critic",
+            exportable=role == "actor",
+        )
 
     def _log_probs(self, model: Model, scoring: Scoring, hidden: torch.Tensor, _: Fields) -> Fields:
         log_probs, entropy = scoring.log_probs(model, hidden, self._config.rollout.temperature)

@@ -261,10 +261,13 @@ def test_a_query_norm_that_was_trained_is_never_dropped_on_loading(trained, dire
         model.load_state_dict(state)
         return model.decoder.layers[0].self_attention.linear_q_proj.weight
 
-    expected = load(build(bridged=False))
-    if trained:
+    def refused():
         with pytest.raises(ValueError, match="MCORE_PATCHES_SKIP=mla_bridged_query"):
             load(bridged)
+
+    expected = load(build(bridged=False))
+    if trained:
+        assert_needed("mla_trained_query_norm", refused, pytest.fail.Exception, "DID NOT RAISE")
     else:
         assert load(bridged).equal(expected)
 
@@ -305,6 +308,7 @@ def test_no_probe_depends_on_asserts_or_docstrings():
         return {patch.name: patch.gate.probe(modules[patch.target]) for patch in patches}
 
     status(load=True)
-    patches = [patch for patch in (*dsa.PATCHES, *mla.PATCHES) if patch.target in sys.modules]
+    probed = [patch for patch in (*dsa.PATCHES, *mla.PATCHES) if patch.gate.probe]
+    patches = [patch for patch in probed if patch.target in sys.modules]
     assert any(patch.target == MLA for patch in patches)
     assert verdicts(optimize=2) == verdicts(optimize=0)

@@ -12,6 +12,7 @@ from ...engine import Edits, Gate, Patch
 from ..arguments import Call
 from ..source import DSA, upstream
 from ..temporary import temporarily
+from .core import has_old_core
 
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _MASKING = f"{DSA}_masking"
@@ -44,9 +45,9 @@ class _LossScale:
 
 
 def _leaves_loss_unscaled(module: ModuleType) -> bool:
-    return not hasattr(
-        import_module(_SCHEDULES), "_get_experimental_attention_variant_loss_scale_func"
-    )
+    # Newer releases load DSA in the midst of other imports, where the schedules cannot be loaded.
+    hook = "_get_experimental_attention_variant_loss_scale_func"
+    return has_old_core(module) and not hasattr(import_module(_SCHEDULES), hook)
 
 
 def _install_scale(module: ModuleType, edits: Edits) -> None:

@@ -69,9 +69,8 @@ def _holds_trained_norm(folder: Any, keys: set[str]) -> bool:
     return any(norm.ne(1).any() for norm in norms.values())
 
 
-def _install_bridged(module: ModuleType, edits: Edits) -> None:
-    edits.wrap(module.MLASelfAttention, _RESOLVER, _resolve_bridged)
-    edits.wrap(import_module(_SERIALIZATION), "load", _load)
+def _around_resolver(around: Callable[..., Any]) -> Callable[[ModuleType, Edits], None]:
+    return lambda module, edits: edits.wrap(module.MLASelfAttention, _RESOLVER, around)
 
 
 _GATE = Gate(">=0.19", lambda module: hasattr(module.MLASelfAttention, _RESOLVER))
@@ -83,9 +82,7 @@ PATCHES = (
         target=MLA,
         gate=_GATE,
         reason="The local MLA spec with qk_layernorm and no query LoRA rank cannot be built.",
-        install=lambda module, edits: edits.wrap(
-            module.MLASelfAttention, _RESOLVER, _resolve_local
-        ),
+        install=_around_resolver(_resolve_local),
         upstream=upstream("0.19.0", MLA),
         layer="MLASelfAttention",
     ),
@@ -95,8 +92,18 @@ PATCHES = (
         target=MLA,
         gate=_GATE,
         reason="A published model with no query LoRA rank silently gets an extra query norm.",
-        install=_install_bridged,
+        install=_around_resolver(_resolve_bridged),
         upstream=upstream("0.19.0", MLA),
         layer="MLASelfAttention",
+    ),
+    Patch(
+        name="mla_trained_query_norm",
+        kind="fix",
+        target=_SERIALIZATION,
+        gate=Gate(">=0.19"),
+        reason="Loading into a model without the extra query norm silently drops a trained one.",
+        install=lambda module, edits: edits.wrap(module, "load", _load),
+        upstream=upstream("0.19.0", _SERIALIZATION),
+        layer=f"{MLA}:MLASelfAttention",
     ),
 )

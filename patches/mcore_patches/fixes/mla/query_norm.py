@@ -7,7 +7,6 @@ parallelism every rank already holds its whole gradient.
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -34,19 +33,19 @@ def _has_head_norms(chunks: Any) -> bool:
 
 
 def _install(module: ModuleType, edits: Edits) -> None:
-    edits.wrap(import_module(_FINALIZE), _ALL_REDUCE, _all_reduce)
+    edits.wrap(module, _ALL_REDUCE, _all_reduce)
 
 
 PATCHES = (
     Patch(
         name="mla_query_norm_tp",
         kind="fix",
-        target=MLA,
-        gate=Gate(">=0.12", lambda module: hasattr(import_module(_FINALIZE), _ALL_REDUCE)),
+        target=_FINALIZE,
+        gate=Gate(">=0.12", lambda module: hasattr(module, _ALL_REDUCE)),
         reason="Without sequence parallelism, the query norm's gradient silently grows with TP.",
         install=_install,
         upstream=upstream("0.21.0", _FINALIZE),
         needs=("tensor parallelism without sequence parallelism",),
-        layer="MLASelfAttention",
+        layer=f"{MLA}:MLASelfAttention",
     ),
 )

@@ -32,7 +32,7 @@ def store_routes(completions: Sequence[Completion]) -> Sequence[Completion]:
         ends = np.cumsum([len(x) for x in routes[run]]).tolist()
         stored += [StoredRoutes(reference, start, end) for start, end in pairwise([0, *ends])]
     return [
-        StoredCompletion(**vars(completion) | {"routes": None, "stored_routes": place})
+        StoredCompletion(**vars(replace(completion, routes=None)), stored_routes=place)
         for completion, place in zip(completions, stored, strict=True)
     ]
 

@@ -35,15 +35,19 @@ FEATURES = (
         f"{_MLA_TE}.*cudnn",
     ),
     _row("Packed MLA on flash-attn", "flash_padded_pack mla_value_flash", f"{_MLA_TE}.*flash"),
-    _row("MLA without query LoRA", "mla_direct_query", f"{_MLA}.*direct_query"),
+    _row(
+        "MLA without query LoRA",
+        "mla_direct_query mla_bridged_query mla_trained_query_norm",
+        f"{_MLA}.*direct_query",
+    ),
     _row(
         "MLA on two tensor or context ranks",
-        "mla_rope_key_tp dsa_rope_key_tp mla_packed_cp local_attention_cp",
+        "mla_rope_key_tp mla_query_norm_tp dsa_rope_key_tp mla_packed_cp local_attention_cp",
         "test_mla::test_two_ranks_equal_one",
     ),
     _row(
         "Packed DSA",
-        "dsa_spec dsa_hadamard dsa_core dsa_recompute dsa_absorbed",
+        "dsa_spec dsa_hadamard dsa_core dsa_recompute dsa_absorbed dsa_published dsa_head_weights",
         "test_dsa::test_packs_equal_mcores_own_core",
         "test_dsa::test_the_te_spec_takes_packs",
     ),
@@ -117,5 +121,6 @@ FEATURES = (
     _row("verl: MTP", "verl_mtp", "test_verl::test_mtp_trains"),
     _row("verl: router replay", "verl_router_replay", "test_verl::test_router_replay"),
     _row("verl: `async_save`", "verl_async_save", "test_verl::test_async_save"),
+    _row("The trainer's layouts over NCCL", "local_attention_packed", "test_nccl::"),
     _row("The trainer's PPO step", "local_attention_packed", "test_ppo::test_ppo_steps.*-mla_moe"),
 )

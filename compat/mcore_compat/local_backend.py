@@ -50,9 +50,6 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
         return super().forward(x, *args, **kwargs)
 
 
-NormLinear = LayerNormColumnParallelLinear
-
-
 class LocalBackend(LocalSpecProvider):
     """mcore's local back end, with the layers that it lacks."""
 
@@ -63,7 +60,7 @@ class LocalBackend(LocalSpecProvider):
         return ReplicatedLinear
 
     def column_parallel_layer_norm_linear(self) -> type:
-        return NormLinear
+        return LayerNormColumnParallelLinear
 
     def fuse_layernorm_and_linear(self) -> bool:
         return True

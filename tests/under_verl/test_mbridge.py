@@ -71,3 +71,8 @@ def test_mbridge_finds_the_rope_settings(bridges):
     assert_needed("verl_mbridge_rope", run, AttributeError, "rope_theta")
     with skipping("verl_mbridge_rope"):
         assert deepseek(bridges, rope_theta=500.0).rope_type == "rope"
+
+
+@pytest.mark.skipif(release_in("<0.14"), reason="the patch that marks it starts at 0.14")
+def test_mbridges_mla_config_counts_as_a_bridges(bridges):
+    assert import_module("mcore_patches.fixes.callers").is_bridged(deepseek(bridges))

@@ -15,7 +15,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.module import MegatronModule
 
 from ..fp8 import without_fp8
-from ..local_backend import NormLinear
+from ..local_backend import LayerNormColumnParallelLinear
 from ..norms import norm_parameters, normalize
 from .layout import gdn_attribute
 
@@ -28,7 +28,7 @@ def is_split(layer: Any) -> bool:
 
 def _without_norm(kind: type) -> type:
     te = sys.modules.get("megatron.core.extensions.transformer_engine")
-    if issubclass(kind, NormLinear):
+    if issubclass(kind, LayerNormColumnParallelLinear):
         return ColumnParallelLinear
     if te is not None and getattr(te, "TELayerNormColumnParallelLinear", None) in kind.__mro__:
         return te.TEColumnParallelLinear

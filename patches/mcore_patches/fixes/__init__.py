@@ -1,7 +1,5 @@
 """The patches of the drop-in import. Their modules import torch and mcore only inside functions."""
 
-from dataclasses import replace
-
 from . import (
     checkpoint_writer,
     dsa,
@@ -18,7 +16,6 @@ from . import (
     verl,
     without_te,
 )
-from .source import DSA
 
 _FAMILIES = (
     local_attention,
@@ -36,11 +33,4 @@ _FAMILIES = (
     no_gpu,
     verl,
 )
-# DSA's fixes also change modules that every model uses, and a failed one must stop only DSA.
-_DEFAULT_LAYERS = {dsa: f"{DSA}:DSAttention"}
-
-PATCHES = tuple(
-    replace(patch, layer=patch.layer or _DEFAULT_LAYERS.get(family))
-    for family in _FAMILIES
-    for patch in family.PATCHES
-)
+PATCHES = tuple(patch for family in _FAMILIES for patch in family.PATCHES)

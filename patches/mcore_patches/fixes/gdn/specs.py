@@ -18,7 +18,7 @@ _ATTENTION = "_get_self_attention_module_spec"
 def _attention(stock: Callable[..., Any], config: Any, backend: Any = None) -> Any:
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
-    from mcore_compat.local_backend import LocalBackend, NormLinear
+    from mcore_compat.local_backend import LayerNormColumnParallelLinear, LocalBackend
     from mcore_compat.norms import replace_norms
 
     if not isinstance(backend, LocalBackend):
@@ -29,7 +29,7 @@ def _attention(stock: Callable[..., Any], config: Any, backend: Any = None) -> A
     spec = layer.submodules.self_attention
     spec.metainfo["fuse_input_layernorm"] = not config.multi_latent_attention
     if not config.multi_latent_attention:
-        spec.submodules.linear_qkv = NormLinear
+        spec.submodules.linear_qkv = LayerNormColumnParallelLinear
     return spec
 
 

@@ -58,7 +58,10 @@ def _length_was_renamed(module: ModuleType) -> bool:
 def _base_config(stock: Callable[..., Any], self: Any, *args: Any, **fields: Any) -> Any:
     if _LENGTH in fields and not takes(self.TransformerConfigClass, _LENGTH):
         fields[f"original_{_LENGTH}"] = fields.pop(_LENGTH)
-    return stock(self, *args, **fields)
+    config = stock(self, *args, **fields)
+    if config.multi_latent_attention:
+        config.hf_config = self.hf_config  # The MLA and DSA patches know a bridge's config by it.
+    return config
 
 
 def _install_length(module: ModuleType, edits: Edits) -> None:

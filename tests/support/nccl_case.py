@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from triton.runtime import Autotuner
 
 import mcore_trainer
 
@@ -30,6 +31,12 @@ SETTINGS = [
     *(f"actor_rollout_ref.rollout.{x}" for x in ("n=4", "max_num_seqs=16")),
     "actor_rollout_ref.rollout.gpu_memory_utilization=0.02",
 ]
+
+
+def skip_autotuning(set_attribute):
+    """fla's kernels take their first config. On a shared card, tuning them takes many minutes."""
+    stock = Autotuner.prune_configs
+    set_attribute(Autotuner, "prune_configs", lambda *arguments: stock(*arguments)[:1])
 
 
 def worker_of(model):
@@ -63,6 +70,7 @@ def learn(worker, batch, out):
 
 
 def _main():
+    skip_autotuning(setattr)
     for model, out in zip(sys.argv[2::2], map(Path, sys.argv[3::2]), strict=True):
         worker = worker_of(model)
         seen = {"stack": worker.describe(), "first": rollout(worker, 1)}

@@ -82,15 +82,18 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def finish(root, demo):
-    """Starts everything. Gives a function that waits for one launch, and returns its output."""
+def finish(root, demo, request):
+    """Starts the selected cases. Gives a function that waits for a launch, and returns its log."""
+    tests = [x for x in request.session.items if x.module is request.module]
+    cases = [x.callspec.params for x in tests if hasattr(x, "callspec")]
     commands = {
         layout: [
             *ranks_command(ranks),
             *("-m", nccl_case.__name__, json.dumps(sizes | {"device": "cuda:0"})),
-            *(path for x in CASES[layout] for path in (root / x, root / layout / x)),
+            *(path for x in names for path in (root / x, root / layout / x)),
         ]
         for layout, (ranks, sizes) in LAYOUTS.items()
+        if (names := [x["name"] for x in cases if x["layout"] == layout])
     }
     (reward := root / "reward.py").write_text(KILLING_REWARD)
     settings = [*demo, f"reward.custom_reward_function.path={reward}", "reward.num_workers=1"]
@@ -98,7 +101,8 @@ def finish(root, demo):
     settings += ["actor_rollout_ref.actor.ppo_mini_batch_size=8", "trainer.n_gpus_per_node=2"]
     settings += ["actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2"]
     settings += ["actor_rollout_ref.rollout.gpu_memory_utilization=0.02"]
-    commands["ray"] = train_command([*settings, "trainer.total_training_steps=4"], root / "ray")
+    if len(cases) < len(tests):
+        commands["ray"] = train_command([*settings, "trainer.total_training_steps=4"], root / "ray")
     two_gpus = {"CUDA_VISIBLE_DEVICES": "0,0", "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
     with ExitStack() as stack:
         running = {}
@@ -156,8 +160,9 @@ def gradient_errors(checkpoint, theirs):
 
 @pytest.mark.parametrize(("layout", "name"), [(x, y) for x in LAYOUTS for y in CASES[x]])
 def test_a_layout_is_as_near_to_transformers_as_one_rank(
-    layout, name, root, finish, sampler_alone, tmp_path, record_property
+    layout, name, root, finish, sampler_alone, tmp_path, record_property, monkeypatch
 ):
+    nccl_case.skip_autotuning(monkeypatch.setattr)
     sampled_alone = sampler_alone(name)
     _, log = finish(layout)
     folder = root / layout / name

@@ -58,7 +58,7 @@ def _experts(hf: Any, is_moe: list[int], count: int, shared_width: int) -> Field
         "moe_shared_expert_intermediate_size": shared_width or None,
         "moe_router_topk": hf.num_experts_per_tok,
         "moe_router_dtype": "fp32",
-        "moe_router_pre_softmax": True,  # `Router` ignores it, but mcore refuses top-1 without it.
+        "moe_router_pre_softmax": hf.num_experts_per_tok == 1,  # mcore refuses top-1 without it.
         # Balancing the experts would move the policy outside its gradient.
         "moe_router_bias_update_rate": 0.0,
         "moe_router_load_balancing_type": "none",

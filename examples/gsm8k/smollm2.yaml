@@ -20,7 +20,7 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: 32768
     optim:
       # SmolLM2's weights are several times as large as Qwen's, and so is this.
-      lr: 4.0e-5
+      lr: 5.0e-5
       lr_warmup_steps: 5
       lr_decay_style: linear
 reward:
@@ -29,6 +29,6 @@ reward:
     reward_kwargs:
       unmarked_score: 0.8
 trainer:
-  total_epochs: 2
+  total_epochs: 1
   test_freq: 20
   default_local_dir: runs/gsm8k-smollm2

@@ -1,7 +1,8 @@
 """Keeps the results of runs on a GPU in gpu_results.json, for the support table.
 
 Each release found in the JUnit files replaces its own entry, and leaves the others. Where several
-files hold a test of one release, the last that did not skip it counts.
+files hold a test of one release, the last that did not skip it counts. The NCCL tests need the card
+to themselves, so they run apart and have an entry of their own.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from features import FEATURES, matching
-from results import ROOT, Run, read_run
+from results import NCCL_TESTS, ROOT, Run, read_run
 
 RECORD = ROOT / "ci/gpu_results.json"
 
@@ -50,7 +51,10 @@ def fold(files: Sequence[Path], record: Path = RECORD) -> list[str]:
             raise SystemExit(f"{file} holds no results from a GPU. Nothing was recorded.")
         if "commit" not in run.stack:
             raise SystemExit(f"{file} names no commit: run the tests with TESTED_COMMIT set.")
-        by_version.setdefault(str(run.version), []).append(run)
+        entry = str(run.version)
+        if all(test.startswith(f"{NCCL_TESTS.stem}::") for test in run.outcomes):
+            entry, run = f"{entry} over NCCL", replace(run, due=[])  # They show no patch's fault.
+        by_version.setdefault(entry, []).append(run)
     fresh = {version: _trimmed(_combined(group)) for version, group in by_version.items()}
     runs = {version: asdict(run) for version, run in (load(record) | fresh).items()}
     record.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n")

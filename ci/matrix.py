@@ -20,7 +20,7 @@ from typing import NamedTuple
 import table
 from mcore_compat.versions import version_at
 from mcore_patches.audit import releases
-from results import REPORTS, ROOT, listed_versions, read_run
+from results import NCCL_TESTS, REPORTS, ROOT, listed_versions, read_run
 
 CACHE = ROOT / ".cache"
 MOST_AT_ONCE = 4
@@ -43,6 +43,7 @@ def _gpu_files() -> list[str]:
     """Only these are collected, because others import packages that a GPU machine may lack."""
     wanted = re.compile(r"mark\.(gpu|te)\b|def test\w+\(.*\bdtype\b")
     sources = {path: path.read_text("utf-8") for path in sorted(ROOT.glob("tests/*/test_*.py"))}
+    del sources[NCCL_TESTS]
     return [str(path) for path, x in sources.items() if "mark.mcore" in x and wanted.search(x)]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
+NCCL_TESTS = ROOT / "tests/trainer/test_nccl.py"
 REPORTS = ROOT / ".cache/junit"
 # The reasons with which tests skip where a release lacks their subject.
 _ABSENT = re.compile(r"this release (has no|cannot build)|needs megatron-core")

@@ -49,8 +49,8 @@ def _gpu_notes(runs: Mapping[str, Run]) -> list[str]:
 
 
 def render(cpu: Mapping[str, Run], record: Mapping[str, Run]) -> str:
-    gpu = {version: record[version] for version in cpu if version in record}
-    columns = [[run, *filter(None, [gpu.get(version)])] for version, run in cpu.items()]
+    gpu = {entry: run for entry, run in record.items() if run.version in cpu}
+    columns = [[run, *(x for x in gpu.values() if x.version == v)] for v, run in cpu.items()]
     titles = [f"{x.base_version} nightly" if x.is_prerelease else str(x) for x in map(Version, cpu)]
     rows = [["Feature", *titles], ["---"] * (1 + len(cpu))]
     rows += [[x.title, *(cell(x, runs) for runs in columns)] for x in FEATURES]

@@ -124,6 +124,16 @@ def test_the_record_takes_gpu_runs_only_and_keeps_other_releases(junit, tmp_path
     assert "- 0.12.3: commit abc1234, device H100." in page
 
 
+def test_the_nccl_tests_have_an_entry_of_their_own(junit, tmp_path):
+    (record := tmp_path / "record.json").write_text("{}")
+    gpu_record.fold([report := junit("H100")], record)
+    before = gpu_record.load(record)
+    report.write_text(report.read_text().replace("test_masked_loss", "test_nccl"))
+    assert not any("no test showed" in x for x in gpu_record.fold([report], record))
+    after = gpu_record.load(record)
+    assert (after.pop("0.21.0 over NCCL").version, after) == ("0.21.0", before)
+
+
 def test_a_later_gpu_run_replaces_only_the_tests_that_it_ran():
     first = Run({"device": "H200"}, {"mended": "failed", "broken": "passed", "left": "passed"})
     second = Run({"device": "H100"}, {"mended": "passed", "broken": "failed", "left": "skipped"})

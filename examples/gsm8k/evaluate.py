@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("model", help="an export's folder, or a name on the hub")
     parser.add_argument("rows", help="a parquet file from prepare.py")
     parser.add_argument("--max-new-tokens", type=int, default=256)
-    parser.add_argument("--batch-size", type=int, default=660)
+    parser.add_argument("--batch-size", type=int, default=256)
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -147,7 +147,7 @@ def test_a_model_inside_the_run_is_neither_moved_nor_deleted(unbroken, run_in, t
 
 def test_the_pointer_names_a_whole_checkpoint_after_a_renamed_one(cut_at, run_in, unbroken):
     class Failing(LocalWorkers):
-        def generate(self, *_):
+        def generate(self, *_, **__):
             raise KeyboardInterrupt
 
     best = ((folder := cut_at(3)) / "global_step_2").rename(folder / "global_step_2_best")

@@ -23,10 +23,10 @@ def acting(action, at_step=3):
     """Workers that call `action` with themselves before the rollout of a step."""
 
     class Acting(LocalWorkers):
-        def generate(self, prompts, n, sampling, step=0):
+        def generate(self, prompts, n, sampling, step=0, **options):
             if step == at_step:
                 action(self)
-            return super().generate(prompts, n, sampling, step)
+            return super().generate(prompts, n, sampling, step, **options)
 
     return Acting
 
@@ -108,10 +108,10 @@ def saves(run_in, tmp_path, monkeypatch):
         now, found = [0.0], []
 
         class Timed(LocalWorkers):
-            def generate(self, prompts, n, sampling, step=0):
+            def generate(self, prompts, n, sampling, step=0, **options):
                 now[0] += 60 * step_minutes * bool(step)
                 found.extend([steps_in(tmp_path)] * bool(step))
-                return super().generate(prompts, n, sampling, step)
+                return super().generate(prompts, n, sampling, step, **options)
 
             def save(self, folder):
                 now[0] += 60 * save_minutes

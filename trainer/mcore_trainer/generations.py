@@ -17,6 +17,7 @@ from .data import Prompt
 from .rewards.process import Result
 
 Generation = dict[str, Any]
+_DECODED_AT_ONCE = 1024  # As Python's integers, a whole batch of long responses takes many GiB.
 SHOWN = ("input", "output", "score")
 
 
@@ -35,7 +36,11 @@ def texts_of(
     if own_rules or tokenizer.clean_up_tokenization_spaces:
         # Of a list, the tokenizer would first check each item in Python.
         return [tokenizer.decode(np.array(x, dtype=np.int64), **options) for x in responses]
-    return tokenizer.backend_tokenizer.decode_batch([list(x) for x in responses], **options)
+    texts = []
+    for start in range(0, len(responses), _DECODED_AT_ONCE):
+        tokens = [list(x) for x in responses[start : start + _DECODED_AT_ONCE]]
+        texts += tokenizer.backend_tokenizer.decode_batch(tokens, **options)
+    return texts
 
 
 def describe(

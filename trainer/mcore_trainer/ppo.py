@@ -123,7 +123,9 @@ class PPO:
     def validate(self, prompts: Sequence[Prompt]) -> Metrics:
         options = self._config.rollout.val_kwargs
         sampling = replace(self._sampling, **options.model_dump(exclude={"n"}))
-        completions = self._workers.generate([x.tokens for x in prompts], options.n, sampling)
+        completions = self._workers.generate(
+            [x.tokens for x in prompts], options.n, sampling, keep_routes=False
+        )
         samples = [prompt for prompt in prompts for _ in range(options.n)]
         results = self._score(samples, completions, "validation")
         return validation_metrics(samples, results, options.n)

@@ -90,7 +90,7 @@ def test_changed_truths_reward_code_and_arguments_are_listed_without_secrets(
     def run(steps, truth, helper, *arguments):
         row = {"prompt": "12=", "data_source": "x", "reward_model": {"ground_truth": truth}}
         (tmp_path / "rows.jsonl").write_text(8 * f"{json.dumps(row)}\n")
-        (tmp_path / "helper.py").write_text(helper)
+        (tmp_path / "lib/helper.py").write_text(helper)
         run_in(
             tmp_path / "run",
             *(f"data.train_files={tmp_path}/rows.jsonl", f"trainer.total_training_steps={steps}"),
@@ -98,7 +98,9 @@ def test_changed_truths_reward_code_and_arguments_are_listed_without_secrets(
             *(f"+reward.custom_reward_function.reward_kwargs.{x}" for x in arguments),
         )
 
-    code = "def compute_score(**_): return 1\ndef unused(): import helper"
+    code = "def compute_score(**_): return 1\n"
+    code += "def unused():\n from . import absent\n from lib.helper import x"
+    (tmp_path / "lib").mkdir()
     (tmp_path / "reward.py").write_text(code)
     run(1, "a", "", "bonus=1", "judge=sk-first")
     run(2, "b", "x = 1", "bonus=2", "judge=sk-second")
@@ -108,6 +110,38 @@ def test_changed_truths_reward_code_and_arguments_are_listed_without_secrets(
     files = b"".join(x.read_bytes() for x in (tmp_path / "run").rglob("*") if x.is_file())
     assert b"sk-first" not in files + caplog.text.encode()
     assert b"sk-second" not in files + caplog.text.encode()
+
+
+@pytest.mark.parametrize("table", ["{1:0.1,5:0.5,10:1.0}", "{1:0.1,default:1.0}"])
+def test_numbers_as_keys_of_a_setting_resume_unchanged(table, stored, caplog):
+    setting = f"+reward.custom_reward_function.reward_kwargs.bonus={table}"
+    for steps in (3, 4):
+        caplog.clear()
+        run = run_job("config.yaml", [setting, f"trainer.total_training_steps={steps}"])
+    assert steps_in(run) == [2, 3, 4]
+    assert "reward_kwargs" not in caplog.text
+
+
+def test_progress_from_a_path_outlasts_a_plain_resume_and_a_broken_pointer(stored):
+    command = [FROM_PATH, "trainer.resume_from_path=run/global_step_2"]
+    for steps, settings in ((3, command), (4, []), (5, command)):
+        run = run_job("config.yaml", [*settings, f"trainer.total_training_steps={steps}"])
+    (run / "global_step_5").rename(run / "best")
+    with pytest.raises(InputError, match="names step 5"):
+        run_job("config.yaml", [*command, "trainer.total_training_steps=6"])
+    assert steps_in(run) == [2, 3, 4]
+    assert not any(run.glob("earlier_*"))
+
+
+def test_a_path_with_no_step_left_is_refused(stored):
+    settings = ["trainer.resume_from_path=run", "trainer.default_local_dir=new"]
+    with pytest.raises(InputError, match="is at step 2, and the job ends at step 2"):
+        run_job("config.yaml", settings)
+
+
+def test_the_runs_own_folder_as_the_path_protects_no_checkpoint(stored):
+    settings = ["trainer.resume_from_path=run", "trainer.max_actor_ckpt_to_keep=1"]
+    assert steps_in(run_job("config.yaml", [*settings, "trainer.total_training_steps=3"])) == [3]
 
 
 def test_a_path_alone_resumes_or_is_refused(unbroken, run_in, cut_at, tmp_path):

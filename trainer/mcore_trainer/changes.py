@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import logging
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from modulefinder import ModuleFinder
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import checksums
 from .config.reading import flatten
 from .config.schema import WITHHELD
+from .disk import absolute
 
 if TYPE_CHECKING:
     from .train import Job
@@ -25,7 +27,8 @@ _KWARGS = "reward.custom_reward_function.reward_kwargs"
 
 def settings_of(job: Job, steps: int) -> dict[str, Any]:
     """The settings by key, and checksums of the inputs. None of them is a secret."""
-    tree, function = job.config.recorded(), job.config.reward.custom_reward_function
+    tree = json.loads(json.dumps(job.config.recorded()))  # A checkpoint's keys are all texts.
+    function = job.config.reward.custom_reward_function
     trainer = tree.pop("trainer")
     kwargs = tree["reward"]["custom_reward_function"].pop("reward_kwargs")
     rows = [(x.data_source, x.ground_truth, x.extra_info) for x in job.prompts]
@@ -65,12 +68,25 @@ def _marked(shown: Any, value: Any) -> Any:
 
 
 def _code(path: str | None) -> list[bytes]:
-    """The reward function's file, and the modules beside it that it imports."""
+    """The reward function's file, and what it imports from its own folder or the working one."""
     if path is None:
         return []
-    file = Path(path).expanduser()
-    finder = ModuleFinder([str(file.parent)])
-    with suppress(SyntaxError, AttributeError):  # The finder fails so on a namespace package.
-        finder.run_script(str(file))
-    imported = {getattr(x, "__file__", None) for x in finder.modules.values()} - {None}
-    return [Path(x).read_bytes() for x in sorted({str(file), *map(str, imported)})]
+    pending, sources = [first := absolute(path)], {}
+    while pending:
+        if (file := pending.pop()) not in sources and file.is_file():
+            sources[file] = file.read_bytes()
+            for root in dict.fromkeys([first.parent, file.parent, Path.cwd()]):
+                for module in _imports(sources[file]):
+                    pending += [root / f"{module}.py", root / module / "__init__.py"]
+    return sorted(set(sources.values()))
+
+
+def _imports(source: bytes) -> Iterator[str]:
+    """The relative paths of the modules that a file may import, without their suffix."""
+    with suppress(SyntaxError):  # The reward process reports it, if it does import the file.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                package = getattr(node, "module", None) or ""
+                for alias in node.names:
+                    parts = f"{package}.{alias.name}".strip(".").split(".")
+                    yield from accumulate(parts, lambda above, name: f"{above}/{name}")

@@ -26,8 +26,9 @@ def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
 
 
 def of_value(value: Any) -> str:
-    """The checksum of a value in JSON's types."""
-    return xxh3_128(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    """The checksum of a value as it would be read back from JSON, where every key is a text."""
+    stored = json.loads(json.dumps(value))
+    return xxh3_128(json.dumps(stored, sort_keys=True).encode()).hexdigest()
 
 
 def of_file(path: Path) -> str:

@@ -11,7 +11,7 @@ from .config import Config
 from .config.schema import Trainer
 from .disk import absolute
 from .errors import InputError
-from .run_folder import RunFolder, find_checkpoint
+from .run_folder import LATEST, RunFolder, find_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +24,15 @@ WEIGHTS_ONLY = (
 def choose_start(trainer: Trainer, folder: RunFolder) -> tuple[Checkpoint | None, dict[str, str]]:
     """The checkpoint, if any, and the `Progress.origin` of those that the job will save."""
     if trainer.resume_from_path is None:
-        return folder.newest() if trainer.resume_mode == "auto" else None, {}
+        newest = folder.newest() if trainer.resume_mode == "auto" else None
+        return newest, newest.progress.origin if newest else {}
     if trainer.resume_mode == "disable":
         raise InputError(
             "trainer.resume_from_path is set, but trainer.resume_mode is disable. Set "
             "trainer.resume_mode=resume_path, or trainer.resume_from_path=null to start afresh."
         )
     path = absolute(trainer.resume_from_path).resolve()
-    own = _own_newest(folder)
+    own = folder.newest() if trainer.resume_mode == "auto" else _own_newest(folder, path)
     if own and _descends(own, path):
         logger.warning(
             "%s has gone on from trainer.resume_from_path already. To start from there again, "
@@ -48,11 +49,13 @@ def choose_start(trainer: Trainer, folder: RunFolder) -> tuple[Checkpoint | None
     return given, {"path": str(path), "checksum": given.checksum}
 
 
-def _own_newest(folder: RunFolder) -> Checkpoint | None:
-    """A damaged checkpoint must not keep the user from choosing an earlier one."""
+def _own_newest(folder: RunFolder, path: Path) -> Checkpoint | None:
+    """Damage does not keep the user from going back, unless that would undo progress from there."""
     try:
         return folder.newest()
     except InputError:
+        if any(_descends(checkpoint, path) for checkpoint in folder.readable()):
+            raise
         return None
 
 
@@ -124,9 +127,6 @@ def check_files(
     try:
         checkpoint.verify(names, map_)
     except DamagedFile as error:
-        earlier = (
-            "Give an earlier checkpoint as trainer.resume_from_path, with "
-            "trainer.resume_mode=resume_path."
-        )
+        earlier = f"To go on from an earlier checkpoint, write its step into the run's {LATEST}."
         way_out = WEIGHTS_ONLY if "optimizer" in Path(error.name).parts else earlier
         raise InputError(f"Cannot resume. {error} {way_out}") from error

@@ -13,7 +13,7 @@ from .changes import report_changes, settings_of
 from .checkpoint import Progress
 from .checksums import in_threads
 from .epochs import Position, last_step
-from .errors import WorkerDied
+from .errors import InputError, WorkerDied
 from .loggers import last_logged_step
 from .loop import Loop
 from .signals import StopRequest
@@ -39,6 +39,11 @@ class Run:
         done = self._progress
         position = Position(done.epoch, done.prompts_taken)
         self.steps = last_step(len(job.prompts), job.config, done.step, position)
+        if self.start and done.step >= self.steps and not job.folder.points_to(self.start):
+            raise InputError(
+                f"{self.start.path} is at step {done.step}, and the job ends at step {self.steps}. "
+                "Raise trainer.total_epochs or trainer.total_training_steps, or export it."
+            )
         self._settings = settings_of(job, self.steps)
         report_changes(done.settings, self._settings)
         job.folder.protect(_inputs(job), done.step, self.steps)

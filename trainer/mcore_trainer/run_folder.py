@@ -8,7 +8,7 @@ import logging
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 _CONFIG = "resolved_config.yaml"
 _WORKERS = "workers.json"
-_LATEST = "latest_checkpointed_iteration.txt"
+LATEST = "latest_checkpointed_iteration.txt"
 _STEP = "global_step_"
 _UNFINISHED = ".unfinished-"
 _ROLLING = "rolling"
@@ -61,7 +61,7 @@ class RunFolder:
         return self.path / f"{_STEP}{step}"
 
     def newest(self) -> Checkpoint | None:
-        if not (pointer := self.path / _LATEST).is_file():
+        if not (pointer := self.path / LATEST).is_file():
             return None
         with reading(pointer):
             step = int(pointer.read_text())
@@ -71,6 +71,16 @@ class RunFolder:
                 "Write one of those there, or set trainer.resume_mode=disable."
             )
         return Checkpoint(steps[step])
+
+    def points_to(self, checkpoint: Checkpoint) -> bool:
+        newest = self.newest()
+        return newest is not None and newest.checksum == checkpoint.checksum
+
+    def readable(self) -> Iterator[Checkpoint]:
+        """The checkpoints that have a whole manifest."""
+        for path in self._steps().values():
+            with suppress(InputError):
+                yield Checkpoint(path)
 
     def protect(self, inputs: Mapping[str, Sequence[str]], start: int, last: int) -> None:
         """Never move or delete a checkpoint that the job reads. `inputs` has paths by key."""
@@ -95,7 +105,7 @@ class RunFolder:
                 named.symlink_to(own.name)  # The pointer can only name a step.
             self._point_to(step)
         else:
-            names = (_LATEST, METRICS, TENSORBOARD, _CONFIG, _WORKERS, f"{_STEP}*")
+            names = (LATEST, METRICS, TENSORBOARD, _CONFIG, _WORKERS, f"{_STEP}*")
             self._move_aside([path for name in names for path in self.path.glob(name)], copied=[])
         (self.path / _CONFIG).write_text(OmegaConf.to_yaml(config.recorded()), encoding="utf-8")
         (self.path / _WORKERS).write_text(json.dumps(report, indent=2))
@@ -157,10 +167,10 @@ class RunFolder:
         return dict(sorted((int(k), path) for k, path in found.items() if k.isdecimal()))
 
     def _point_to(self, step: int) -> None:
-        (new := self.path / f".{_LATEST}").write_text(str(step))
+        (new := self.path / f".{LATEST}").write_text(str(step))
         for path in (new, self.path):
             flush(path)
-        new.replace(self.path / _LATEST)
+        new.replace(self.path / LATEST)
         flush(self.path)
 
     def _discard(self, checkpoint: Path | None) -> None:
@@ -177,8 +187,8 @@ class RunFolder:
 
 
 def _holds(folder: Path, path: Path) -> bool:
-    """Whether the path lies in the folder, or has links that lead there."""
-    reached = [*path.parents, path, *(path.iterdir() if path.is_dir() else ())]
+    """Whether the path lies in the folder, or it or its files are links that lead there."""
+    reached = [*path.parents, path, *(x for x in path.glob("*") if x.is_file())]
     return any(x.resolve().is_relative_to(folder.resolve()) for x in reached)
 
 

@@ -177,7 +177,7 @@ def scored(demo, reward):
         config = read_config(DEMO / "config.yaml", [*settings, "trainer.log_val_generations=1"])
         said = [Completion(array("q", map(words.index, x.split()))) for x in responses]
         with closing(Rewards(config.reward)) as rewards:
-            sampler = SimpleNamespace(generate=lambda *_: said)
+            sampler = SimpleNamespace(generate=lambda *_, **__: said)
             ppo = PPO(config, sampler, rewards, tokenizer, frozenset({3}))
             ppo.validate([Prompt(array("q", [0]), "d", "", {}, "")] * len(said))
         return ppo.take_generations()["validation"]

@@ -115,7 +115,7 @@ FEATURES = (
     _row(
         "verl: mbridge",
         "verl_mbridge_import verl_mbridge_model_type verl_mbridge_mla verl_mbridge_rope",
-        "test_mbridge::",
+        "test_mbridge::test_mbridge_",
     ),
     _row("verl: recompute", "verl_recompute", "test_verl::test_recompute"),
     _row("verl: MTP", "verl_mtp", "test_verl::test_mtp_trains"),

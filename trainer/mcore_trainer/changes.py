@@ -42,7 +42,7 @@ def settings_of(job: Job, steps: int) -> dict[str, Any]:
         ),
         "the checksum of the reward function's code": _crc(_code(function.path)),
         "the checksum of the models' config.json": checksums.of_value(
-            [json.loads((x.folder / "config.json").read_bytes()) for x in job.sources.values()]
+            [x.config_json for x in job.sources.values()]
         ),
     }
 
@@ -75,8 +75,8 @@ def _code(path: str | None) -> list[bytes]:
     while pending:
         if (file := pending.pop()) not in sources and file.is_file():
             sources[file] = file.read_bytes()
-            for root in dict.fromkeys([first.parent, file.parent, Path.cwd()]):
-                for module in _imports(sources[file]):
+            for module in _imports(sources[file]):
+                for root in {first.parent, file.parent, Path.cwd()}:
                     pending += [root / f"{module}.py", root / module / "__init__.py"]
     return sorted(set(sources.values()))
 
